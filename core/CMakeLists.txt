@@ -1,0 +1,4 @@
+find_path(RANDOM123_INCLUDE_DIR Random123/philox.h REQUIRED)
+
+berth_layer(core ABOVE placement FOLDERS ops)
+target_include_directories(berth_core SYSTEM PRIVATE ${RANDOM123_INCLUDE_DIR})

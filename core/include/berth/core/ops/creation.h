@@ -1,0 +1,21 @@
+// Ops that make tensors, on the current device.
+#pragma once
+
+#include "berth/core/random.h"
+#include "berth/core/tensor.h"
+
+namespace berth {
+
+// `name` appears in the placement log.
+Tensor constant(const std::vector<float>& values, const Shape& shape, std::string_view name = {});
+// Copies row-major elements of `dtype` from the host.
+Tensor from_bytes(std::span<const std::byte> bytes, const Shape& shape, DType dtype);
+
+// The elements are whatever the memory held.
+Tensor empty(const Shape& shape, DType dtype = DType::kFloat32);
+Tensor full(const Shape& shape, float value, DType dtype = DType::kFloat32);
+Tensor zeros(const Shape& shape, DType dtype = DType::kFloat32);
+// The same values on every device.
+Tensor uniform(const Shape& shape, float low, float high, Random& random);
+
+}  // namespace berth

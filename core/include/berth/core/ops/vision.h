@@ -1,0 +1,43 @@
+// The ops behind anchor-free detectors of YOLOv8's kind.
+#pragma once
+
+#include "berth/core/tensor.h"
+
+namespace berth {
+
+// A detector's output at one scale. Each cell is an anchor, `stride` pixels from the next.
+struct DetectionLevel {
+  Tensor box_logits;    // [N, H, W, 64]: for left, top, right and bottom, a distribution over distances of 0-15 cells.
+  Tensor class_logits;  // [N, H, W, classes]
+  int stride = 0;
+};
+
+// The labels of a batch, image after image. Only the device knows how many there are: rows from offsets[N] on are spare
+// capacity and are never read.
+struct BoxLabels {
+  Tensor boxes;    // float32 [capacity, 4]: x0, y0, x1, y1 in pixels.
+  Tensor classes;  // int32 [capacity]. A label whose class is out of range is matched to no anchor.
+  Tensor offsets;  // int32 [N + 1]: image i has rows offsets[i] to offsets[i + 1].
+};
+
+struct DetectionLossOptions {
+  float box_gain = 7.5F;
+  float class_gain = 0.5F;
+  float distribution_gain = 1.5F;
+};
+
+// Matches labels to anchors by task-aligned assignment, and gives float32 [3]: the CIoU, binary cross-entropy and
+// distribution focal losses, each times its gain and divided by the total target score. Takes one to four levels.
+Tensor detection_loss(const std::vector<DetectionLevel>& levels, const BoxLabels& labels,
+                      const DetectionLossOptions& options = {});
+
+// Anchors are numbered level by level, and row by row within a level.
+struct DecodedDetections {
+  Tensor boxes;   // float32 [N, anchors, 4]: x0, y0, x1, y1 in pixels.
+  Tensor scores;  // float32 [N, anchors, classes]: probabilities.
+};
+
+// Has no gradient.
+DecodedDetections decode_detections(const std::vector<DetectionLevel>& levels);
+
+}  // namespace berth

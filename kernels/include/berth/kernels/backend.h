@@ -1,0 +1,80 @@
+// The seam between Berth and a kind of device.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "berth/kernels/dtype.h"
+
+namespace berth {
+
+class MemorySource;
+
+namespace kernels {
+
+class Kernel;
+
+// A kernel runs with `least` bytes of scratch memory, and at its best with `wanted`.
+struct ScratchNeed {
+  size_t least = 0;
+  size_t wanted = 0;
+};
+
+// One opened device. Kernels and copies take effect in the order of the calls, possibly after the call has returned, so
+// memory may be reused as soon as its last use has been issued. A back end never computes a shape, allocates device
+// memory or sees a gradient. Thread-safe. Failures are DeviceError.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // The pages that this device's allocator draws on. The back end outlives the source.
+  virtual std::unique_ptr<MemorySource> create_memory_source() = 0;
+
+  // What mixed precision computes in here: float32 if no 16-bit type is faster.
+  virtual DType fast_dtype() const = 0;
+
+  // Depends on shapes, dtypes and alignment only, and reads no operand.
+  virtual ScratchNeed scratch_need(const Kernel& kernel) = 0;
+  // `scratch` is aligned to 256 bytes, and its size is within the kernel's need.
+  virtual void launch(const Kernel& kernel, std::span<std::byte> scratch) = 0;
+
+  // The host memory may be reused on return.
+  virtual void upload(void* device, const void* host, size_t bytes) = 0;
+  // Waits for earlier work.
+  virtual void download(void* host, const void* device, size_t bytes) = 0;
+  virtual void synchronize() = 0;
+};
+
+struct PhysicalDevice {
+  std::string
+      description;    // Such as "device: 0, name: NVIDIA H100, pci bus id: 0000:01:00.0, compute capability: 9.0".
+  std::string model;  // Such as "NVIDIA H100".
+  size_t total_memory = 0;
+};
+
+// All the devices of one type.
+class Platform {
+ public:
+  virtual ~Platform() = default;
+
+  // In capitals, as in device names: "CPU", "GPU".
+  virtual std::string type() const = 0;
+  // Takes no device memory. Throws DeviceError, with the cause and its fix, rather than return no devices.
+  virtual std::vector<PhysicalDevice> discover() = 0;
+  // Throws DeviceError if the device cannot run kernels.
+  virtual std::unique_ptr<Backend> open(int index) = 0;
+};
+
+// Both open a module from the folder that holds libberth, and throw DeviceError with the reason if it does not load.
+// The CPU's is the one for the best instruction set here, or the one that BERTH_CPU_ISA names.
+std::unique_ptr<Platform> load_cpu_platform();
+std::unique_ptr<Platform> load_cuda_platform();
+
+}  // namespace kernels
+}  // namespace berth
+
+// What a module exports. The caller owns the result. The number changes with this seam or any kernel's arguments.
+extern "C" berth::kernels::Platform* berth_platform_1();

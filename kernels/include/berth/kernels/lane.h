@@ -1,0 +1,143 @@
+// The vocabulary of kernels that are written once for every back end.
+//
+// Such a kernel is templated on a lane type L, which holds kWidth<L> floats. L is `float` itself, or a back end's
+// vector type that provides, as members or through argument-dependent lookup:
+//
+//   L(float)  L::kWidth  L::load(Buffer, index)  store(Buffer, index, L)  + - * / and unary -
+//   exp  log1p  sqrt  abs  max  min  if_greater  sum_lanes  max_lane
+//
+// Arithmetic is always float32. The dtype of memory is a run-time property that load and store convert from and to.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "berth/kernels/dtype.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define BERTH_KERNEL __host__ __device__ __forceinline__
+#else
+#define BERTH_KERNEL inline __attribute__((always_inline))
+#endif
+
+namespace berth::kernels {
+
+// Elements in a device's memory. An optional operand that is absent has no data.
+struct Buffer {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+// Rows of adjacent elements that start `pitch` elements apart. An NHWC tensor, or a slice of its channels, is a Matrix
+// with a row for each pixel.
+struct Matrix {
+  Buffer buffer;
+  int64_t pitch = 0;
+};
+
+template <class L>
+inline constexpr int kWidth = L::kWidth;
+template <>
+inline constexpr int kWidth<float> = 1;
+
+#ifdef __CUDACC__
+BERTH_KERNEL float from_bfloat16(uint16_t bits) { return __bfloat162float(__ushort_as_bfloat16(bits)); }
+BERTH_KERNEL uint16_t to_bfloat16(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
+BERTH_KERNEL float from_float16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+BERTH_KERNEL uint16_t to_float16(float value) { return __half_as_ushort(__float2half_rn(value)); }
+#else
+// Narrowing rounds to the nearest value, and ties to even.
+float from_bfloat16(uint16_t bits);
+uint16_t to_bfloat16(float value);
+float from_float16(uint16_t bits);
+uint16_t to_float16(float value);
+#endif
+
+BERTH_KERNEL float exp(float x) { return ::expf(x); }
+BERTH_KERNEL float log1p(float x) { return ::log1pf(x); }
+BERTH_KERNEL float sqrt(float x) { return ::sqrtf(x); }
+BERTH_KERNEL float abs(float x) { return ::fabsf(x); }
+// Both give `a` if either argument is NaN.
+BERTH_KERNEL float max(float a, float b) { return a < b ? b : a; }
+BERTH_KERNEL float min(float a, float b) { return b < a ? b : a; }
+BERTH_KERNEL float if_greater(float a, float b, float then, float otherwise) { return a > b ? then : otherwise; }
+BERTH_KERNEL float sum_lanes(float x) { return x; }
+BERTH_KERNEL float max_lane(float x) { return x; }
+
+template <class L>
+BERTH_KERNEL L load(Buffer from, int64_t index) {
+  if constexpr (std::is_same_v<L, float>) {
+    if (from.dtype == DType::kFloat32) return static_cast<const float*>(from.data)[index];
+    if (from.dtype == DType::kUInt8) return static_cast<const uint8_t*>(from.data)[index];
+    if (from.dtype == DType::kInt32) return static_cast<float>(static_cast<const int32_t*>(from.data)[index]);
+    const uint16_t bits = static_cast<const uint16_t*>(from.data)[index];
+    return from.dtype == DType::kBFloat16 ? from_bfloat16(bits) : from_float16(bits);
+  } else {
+    return L::load(from, index);
+  }
+}
+
+// Integers are truncated toward zero and saturate; NaN gives the lowest value.
+BERTH_KERNEL void store(Buffer to, int64_t index, float value) {
+  if (to.dtype == DType::kFloat32) {
+    static_cast<float*>(to.data)[index] = value;
+  } else if (to.dtype == DType::kUInt8) {
+    static_cast<uint8_t*>(to.data)[index] = static_cast<uint8_t>(min(max(0.0F, value), 255.0F));
+  } else if (to.dtype == DType::kInt32) {
+    static_cast<int32_t*>(to.data)[index] = value >= 0x1p31F ? INT32_MAX : static_cast<int32_t>(max(-0x1p31F, value));
+  } else {
+    static_cast<uint16_t*>(to.data)[index] = to.dtype == DType::kBFloat16 ? to_bfloat16(value) : to_float16(value);
+  }
+}
+
+template <class L>
+BERTH_KERNEL L load(const float* from, int64_t index) {
+  return load<L>(Buffer{const_cast<float*>(from), DType::kFloat32}, index);
+}
+
+template <class L>
+BERTH_KERNEL void store(float* to, int64_t index, L value) {
+  store(Buffer{to, DType::kFloat32}, index, value);
+}
+
+template <class L>
+BERTH_KERNEL L load(const Matrix& from, int64_t row, int64_t col) {
+  return load<L>(from.buffer, row * from.pitch + col);
+}
+
+// With `accumulate`, adds to what is there.
+template <class L>
+BERTH_KERNEL void store(const Matrix& to, int64_t row, int64_t col, L value, bool accumulate = false) {
+  if (accumulate) value = value + load<L>(to, row, col);
+  store(to.buffer, row * to.pitch + col, value);
+}
+
+// The three kinds of shared kernel. A back end implements each kind once, and so runs every kernel of that kind.
+// Results never depend on the order of the calls, and no two calls write the same element.
+
+// `template <class L> void map(int64_t row, int64_t col) const` computes kWidth<L> adjacent columns of one row. The
+// back end covers the grid exactly once, with `float` lanes for the columns that do not fill a wider one.
+struct MapKernel {
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+// `template <class L> void terms(int64_t row, int64_t col, L (&out)[kSums]) const` gives the terms of `kSums` sums for
+// adjacent columns of one row. The back end adds them over the rows, in an order that is the same from run to run, and
+// then calls `void finish(int64_t col, const float (&sums)[kSums]) const` once for each column, also with no rows.
+struct ReduceKernel {
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+// `template <class L> void run(int64_t index) const` is called once for each index below `count`. L is any lane type
+// whose width divides 16.
+struct IndexedKernel {
+  int64_t count = 0;
+};
+
+}  // namespace berth::kernels

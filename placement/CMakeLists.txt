@@ -1,0 +1,1 @@
+berth_layer(placement ABOVE kernels)
