@@ -1,0 +1,15 @@
+find_package(JPEG REQUIRED)
+find_package(PNG REQUIRED)
+find_package(yaml-cpp REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(DETECT_LIBRARIES REQUIRED IMPORTED_TARGET libexif libwebp libwebpdemux stb)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+file(GLOB_RECURSE headers CONFIGURE_DEPENDS include/*.h)
+
+add_library(berth_detect SHARED ${sources})
+add_library(berth::detect ALIAS berth_detect)
+target_sources(berth_detect PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${headers})
+target_link_libraries(berth_detect
+  PUBLIC berth
+  PRIVATE fmt::fmt Threads::Threads JPEG::JPEG PNG::PNG yaml-cpp PkgConfig::DETECT_LIBRARIES)

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "berth/detect/box.h"
+#include "berth/detect/image.h"
+
+namespace berth::detect {
+
+// Outlines each box in its class's colour, under a tag with the class's name and the score. Lines and text grow with
+// the image, and earlier boxes lie on top.
+void draw_detections(Image& image, std::span<const Detection> detections, std::span<const std::string> class_names);
+
+// The same without scores.
+void draw_labels(Image& image, std::span<const Label> labels, std::span<const std::string> class_names);
+
+}  // namespace berth::detect

@@ -1,0 +1,29 @@
+// Weight files in the safetensors format, which Python's library of that name reads and writes.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "berth/core/tensor.h"
+
+namespace berth {
+
+struct TensorFile {
+  std::map<std::string, Tensor> tensors;
+  std::map<std::string, std::string> metadata;  // UTF-8, like the names.
+  // Filled by loading and ignored by saving: the tensors left out because Tensor lacks their dtype or rank, each with
+  // its dtype in the file, such as "I64".
+  std::map<std::string, std::string> skipped;
+};
+
+// The format's own limit on the JSON header.
+inline constexpr uint64_t kMaxSafetensorsHeaderBytes = 100'000'000;
+
+// Replaces `path` atomically and durably: after a crash or a FileError it holds its old contents or all of the new.
+void save_safetensors(const std::filesystem::path& path, const TensorFile& file);
+
+// Puts the tensors on the current device. A malformed or cut file is a FileError before any tensor is made.
+TensorFile load_safetensors(const std::filesystem::path& path);
+
+}  // namespace berth
