@@ -1,0 +1,185 @@
+#include "berth/allocator/allocator.h"
+
+#include <sanitizer/asan_interface.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "explain.h"
+#include "pool.h"
+
+namespace berth {
+
+using allocator::Chunk;
+using allocator::Interval;
+
+// Every member but the mutex is used only under it.
+struct Allocator::State {
+  struct PinState {
+    uint16_t stream = 0;
+    bool open = true;
+    std::vector<Interval> intervals;
+  };
+
+  State(std::unique_ptr<MemorySource> source, AllocatorOptions given)
+      : pool(std::move(source), given, stats), options(std::move(given)), poison(pool.source().is_host_memory()) {}
+
+  // The block is empty for lack of memory.
+  template <Chunk* (allocator::Pool::*Take)(size_t, uint16_t) = &allocator::Pool::take>
+  Block allocate(size_t bytes, MemoryUse use, Stream stream) {
+    if (bytes > stats.limit) return {};
+    const size_t size = allocator::round_up(bytes, kAlignment);
+    Chunk* chunk = (pool.*Take)(size, pool.stream_index(stream));
+    if (chunk == nullptr) return {};
+
+    chunk->use = use;
+    stats.in_use += size;
+    stats.in_use_by[static_cast<size_t>(use)] += size;
+    stats.peak_in_use = std::max(stats.peak_in_use, stats.in_use);
+    stats.peak_reserved = std::max(stats.peak_reserved, stats.reserved);
+    stats.largest_allocation = std::max(stats.largest_allocation, size);
+    ++stats.allocations;
+    if (pool.capturing()) note_for_open_pins(*chunk);
+
+    void* data = reinterpret_cast<void*>(chunk->address);
+    if (poison) ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+    return {data, chunk};
+  }
+
+  Chunk* end_use(Block block) noexcept {
+    auto* chunk = static_cast<Chunk*>(block.handle);
+    stats.in_use -= chunk->size;
+    stats.in_use_by[static_cast<size_t>(chunk->use)] -= chunk->size;
+    if (pool.capturing()) note_for_open_pins(*chunk);
+    if (poison) ASAN_POISON_MEMORY_REGION(block.data, chunk->size);
+    return chunk;
+  }
+
+  [[noreturn]] void fail(size_t bytes, MemoryUse use) {
+    stats.outside = pool.source().outside_bytes();
+    throw OutOfMemory(allocator::explain_failure(pool, stats, options.name, bytes, use));
+  }
+
+  [[gnu::noinline]] void note_for_open_pins(const Chunk& chunk) {
+    for (auto& [owner, pin] : pins) {
+      if (pin.open && pin.stream == chunk.stream) pin.intervals.push_back({chunk.address, chunk.end()});
+    }
+  }
+
+  void apply_pins() {
+    std::vector<Interval> intervals;
+    bool capturing = false;
+    for (const auto& [owner, pin] : pins) {
+      capturing |= pin.open;
+      if (!pin.open) intervals.insert(intervals.end(), pin.intervals.begin(), pin.intervals.end());
+    }
+    pool.set_capturing(capturing);
+    pool.set_pinned(std::move(intervals));
+  }
+
+  std::mutex mutex;
+  AllocatorStats stats;
+  allocator::Pool pool;
+  AllocatorOptions options;
+  bool poison;  // Under AddressSanitizer, every byte that was not asked for is out of bounds.
+  std::map<const Pin*, PinState> pins;
+};
+
+Allocator::Allocator(std::unique_ptr<MemorySource> source, AllocatorOptions options)
+    : state_(std::make_unique<State>(std::move(source), std::move(options))) {}
+
+Allocator::~Allocator() = default;
+
+[[gnu::flatten]] Block Allocator::allocate(size_t bytes, MemoryUse use, Stream stream) {
+  if (bytes == 0) return {};
+  State& state = *state_;
+  const std::lock_guard lock(state.mutex);
+  const Block block = state.allocate(bytes, use, stream);
+  if (block.handle == nullptr) state.fail(bytes, use);
+  return block;
+}
+
+std::optional<Block> Allocator::try_allocate(size_t bytes, MemoryUse use, Stream stream) {
+  if (bytes == 0) return Block{};
+  const std::lock_guard lock(state_->mutex);
+  const Block block = state_->allocate(bytes, use, stream);
+  return block.handle != nullptr ? std::optional(block) : std::nullopt;
+}
+
+Block Allocator::allocate_plain(size_t bytes, MemoryUse use, Stream stream) {
+  if (bytes == 0) return {};
+  const std::lock_guard lock(state_->mutex);
+  const Block block = state_->allocate<&allocator::Pool::take_plain>(bytes, use, stream);
+  if (block.handle == nullptr) state_->fail(bytes, use);
+  return block;
+}
+
+[[gnu::flatten]] void Allocator::deallocate(Block block) noexcept {
+  if (block.handle == nullptr) return;
+  State& state = *state_;
+  const std::lock_guard lock(state.mutex);
+  state.pool.give(state.end_use(block));
+}
+
+void Allocator::deallocate(Block block, Stream also_used_on) noexcept {
+  if (block.handle == nullptr) return;
+  const std::lock_guard lock(state_->mutex);
+  state_->pool.give_after(state_->end_use(block), also_used_on);
+}
+
+void Allocator::release_cached_memory() {
+  const std::lock_guard lock(state_->mutex);
+  state_->pool.release_free_pages();
+}
+
+void Allocator::enforce_limit() {
+  const std::lock_guard lock(state_->mutex);
+  state_->pool.enforce_limit();
+}
+
+AllocatorStats Allocator::stats() const {
+  const std::lock_guard lock(state_->mutex);
+  return state_->stats;
+}
+
+void Allocator::reset_peaks() {
+  const std::lock_guard lock(state_->mutex);
+  AllocatorStats& stats = state_->stats;
+  stats.peak_in_use = stats.in_use;
+  stats.peak_reserved = stats.reserved;
+  stats.largest_allocation = 0;
+}
+
+std::string Allocator::dump() const {
+  const std::lock_guard lock(state_->mutex);
+  return allocator::dump(state_->pool, state_->stats, state_->options.name);
+}
+
+Pin::Pin(Allocator& allocator, Stream stream) : state_(*allocator.state_) {
+  const std::lock_guard lock(state_.mutex);
+  state_.pins[this] = {.stream = state_.pool.stream_index(stream)};
+  state_.pool.set_capturing(true);
+}
+
+Pin::~Pin() {
+  const std::lock_guard lock(state_.mutex);
+  state_.pins.erase(this);
+  state_.apply_pins();
+}
+
+void Pin::add(Block block) {
+  if (block.handle == nullptr) return;
+  const std::lock_guard lock(state_.mutex);
+  auto* chunk = static_cast<Chunk*>(block.handle);
+  Allocator::State::PinState& pin = state_.pins[this];
+  pin.intervals.push_back({chunk->address, chunk->end()});
+  chunk->pinned |= !pin.open || chunk->stream != pin.stream;
+}
+
+void Pin::close() {
+  const std::lock_guard lock(state_.mutex);
+  state_.pins[this].open = false;
+  state_.apply_pins();
+}
+
+}  // namespace berth

@@ -1,0 +1,125 @@
+// A best-fit allocator with coalescing (BFC), over the pages of one device.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "berth/allocator/bytes.h"
+#include "berth/allocator/error.h"
+#include "berth/allocator/labels.h"
+#include "berth/allocator/memory_source.h"
+
+namespace berth {
+
+// What a block is for. It affects reports only.
+enum class MemoryUse : uint8_t { kOther, kParameters, kGradients, kOptimizer, kActivations, kScratch };
+inline constexpr std::array<std::string_view, 6> kMemoryUseNames{"other",     "parameters",  "gradients",
+                                                                 "optimizer", "activations", "scratch"};
+
+// Does not own its memory: give it back exactly once, to the allocator that it came from.
+struct Block {
+  void* data = nullptr;
+  void* handle = nullptr;
+};
+
+struct AllocatorOptions {
+  std::string name = "host";  // For reports.
+  // Covers the pool and what the source reports outside it. Zero means the source's capacity, which also caps it.
+  size_t limit = 0;
+  // If false, the whole limit is mapped at first use.
+  bool allow_growth = true;
+};
+
+// Sizes are in bytes, with blocks rounded up to Allocator::kAlignment.
+struct AllocatorStats {
+  size_t in_use = 0;
+  size_t peak_in_use = 0;
+  size_t reserved = 0;  // Mapped, whether in use or not.
+  size_t peak_reserved = 0;
+  size_t limit = 0;
+  size_t outside = 0;  // Held by this process beside the pool, when last measured.
+  size_t pinned = 0;   // Freed, but kept for a Pin.
+  size_t largest_allocation = 0;
+  std::array<size_t, kMemoryUseNames.size()> in_use_by{};  // Indexed by MemoryUse.
+  uint64_t allocations = 0;
+  uint64_t maps = 0;    // Calls to the source.
+  uint64_t remaps = 0;  // Requests for which free pages had to move.
+};
+
+// The allocator is still usable afterwards, and every live block is as it was.
+class OutOfMemory : public Error {
+ public:
+  using Error::Error;
+};
+
+// A request succeeds whenever the mappings that live blocks touch, plus the request rounded up to whole mappings, fit
+// under the limit and the source has the memory. Blocks never move. Thread-safe.
+//
+// A block belongs to the stream that it was allocated for, and may be freed as soon as its last use has been issued
+// there. A stream must stay valid until its blocks are freed and release_cached_memory has been called.
+class Allocator {
+ public:
+  static constexpr size_t kAlignment = 256;
+
+  // Takes no memory until the first request.
+  explicit Allocator(std::unique_ptr<MemorySource> source, AllocatorOptions options = {});
+  // Waits for the device and gives everything back, live blocks too.
+  ~Allocator();
+  Allocator(const Allocator&) = delete;
+  Allocator& operator=(const Allocator&) = delete;
+
+  // Zero bytes give an empty block. Throws OutOfMemory.
+  Block allocate(size_t bytes, MemoryUse use = MemoryUse::kOther, Stream stream = Stream::kDefault);
+  // Tries just as hard, but writes no report.
+  std::optional<Block> try_allocate(size_t bytes, MemoryUse use = MemoryUse::kOther, Stream stream = Stream::kDefault);
+  // A block in a plain region of its own, for libraries that cannot take remappable memory, as in collectives.
+  Block allocate_plain(size_t bytes, MemoryUse use = MemoryUse::kOther, Stream stream = Stream::kDefault);
+
+  // Makes no call to the source.
+  void deallocate(Block block) noexcept;
+  // For a block that a second stream used too. It is not reused until that stream's work so far is done.
+  void deallocate(Block block, Stream also_used_on) noexcept;
+
+  // Waits for the device, then gives back every page that no block touches.
+  void release_cached_memory();
+  // Measures the memory outside the pool, which is otherwise done only when the pool changes size, and gives back free
+  // pages if the total is over the limit.
+  void enforce_limit();
+
+  AllocatorStats stats() const;
+  void reset_peaks();
+  // Every bin, the blocks in use by size and a map of the pool, in TensorFlow's layout.
+  std::string dump() const;
+
+ private:
+  friend class Pin;
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// Keeps the addresses that a captured step used mapped and out of anyone else's hands, so that it can be replayed.
+//
+// Until `close`, it notes every block that is allocated or freed on its stream. These are reused among themselves as
+// usual, so a capture needs no more memory than the plain step. Meanwhile the allocator neither waits for the device
+// nor remaps, since a capture forbids both. Pins may overlap. The allocator outlives them.
+class Pin {
+ public:
+  explicit Pin(Allocator& allocator, Stream stream = Stream::kDefault);
+  ~Pin();
+  Pin(const Pin&) = delete;
+  Pin& operator=(const Pin&) = delete;
+
+  // Adds an older block that the step uses, in case its owner frees it first.
+  void add(Block block);
+  void close();
+
+ private:
+  Allocator::State& state_;
+};
+
+}  // namespace berth
