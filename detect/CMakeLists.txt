@@ -3,6 +3,8 @@ find_package(PNG REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DETECT_LIBRARIES REQUIRED IMPORTED_TARGET libexif libwebp libwebpdemux stb)
+find_file(BERTH_FONT DejaVuSans.ttf PATHS /usr/share/fonts PATH_SUFFIXES truetype/dejavu dejavu-sans-fonts TTF REQUIRED
+  DOC "The TrueType font that is built in for drawing labels")
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS include/*.h)
@@ -13,3 +15,7 @@ target_sources(berth_detect PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${he
 target_link_libraries(berth_detect
   PUBLIC berth
   PRIVATE fmt::fmt Threads::Threads JPEG::JPEG PNG::PNG yaml-cpp PkgConfig::DETECT_LIBRARIES)
+
+set_property(SOURCE draw.cc PROPERTY COMPILE_DEFINITIONS BERTH_FONT="${BERTH_FONT}")
+# The pixel loops vectorise only at -O3, and only if a comparison may run where the source would skip it.
+set_property(SOURCE compose.cc resize.cc PROPERTY COMPILE_OPTIONS -O3 -fno-trapping-math -ffp-contract=off)

@@ -9,7 +9,7 @@
 
 namespace berth::detect {
 
-// Ultralytics' names and defaults. Each is from 0, which turns it off, to 1; `scale` stays below 1.
+// Ultralytics' names and defaults. Each is from 0, which turns it off, to 1; `scale` stops at 0.99.
 struct AugmentOptions {
   float mosaic = 1;        // The chance that a sample is made of four images.
   float scale = 0.5F;      // Zooms by 1 - scale to 1 + scale.
