@@ -1,0 +1,66 @@
+#include "entry_points.h"
+#include "thread_bodies.h"
+
+namespace berth::kernels::cuda {
+namespace {
+
+struct GpuThread {
+  __device__ explicit GpuThread(float* memory = nullptr)
+      : unit(threadIdx.x), row(threadIdx.y), unit_block(blockIdx.y), row_block(blockIdx.x), shared(memory) {}
+
+  BERTH_KERNEL void barrier() const {
+#ifdef __CUDA_ARCH__
+    __syncthreads();
+#endif
+  }
+
+  int unit;
+  int row;
+  int unit_block;
+  int row_block;
+  float* shared;
+};
+
+// __grid_constant__ lets a kernel index the arrays among its arguments without copying them for each thread.
+#define BERTH_ENTRY_POINT(name, ...) \
+  template <class K>                 \
+  __global__ void __launch_bounds__(kMaxBlockThreads) name(const __grid_constant__ K kernel, __VA_ARGS__)
+
+BERTH_ENTRY_POINT(map, Geometry grid) { map_body(kernel, grid, GpuThread()); }
+
+BERTH_ENTRY_POINT(indexed, Geometry grid) { indexed_body(kernel, grid, GpuThread()); }
+
+BERTH_ENTRY_POINT(partial_sums, Geometry grid, float* partials) {
+  __shared__ float shared[kSharedFloats];
+  partial_sums_body(kernel, grid, partials, GpuThread(shared));
+}
+
+BERTH_ENTRY_POINT(total_sums, Geometry grid, float* partials) {
+  __shared__ float shared[kMaxBlockThreads];
+  total_sums_body(kernel, grid, partials, GpuThread(shared));
+}
+
+__global__ void empty() {}
+
+struct Lookup {
+  template <class K>
+  EntryPoints operator()(const K& /*kernel*/) const {
+    if constexpr (std::is_base_of_v<MapKernel, K>) {
+      return {reinterpret_cast<const void*>(&map<K>)};
+    } else if constexpr (std::is_base_of_v<IndexedKernel, K>) {
+      return {reinterpret_cast<const void*>(&indexed<K>)};
+    } else if constexpr (std::is_base_of_v<ReduceKernel, K>) {
+      return {reinterpret_cast<const void*>(&partial_sums<K>), reinterpret_cast<const void*>(&total_sums<K>)};
+    } else {
+      return {};
+    }
+  }
+};
+
+}  // namespace
+
+EntryPoints entry_points(const Kernel& kernel) { return kernel.visit(Lookup()); }
+
+const void* empty_entry_point() { return reinterpret_cast<const void*>(&empty); }
+
+}  // namespace berth::kernels::cuda

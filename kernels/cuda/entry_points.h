@@ -1,0 +1,20 @@
+// The module's GPU functions, as handles for cudaLaunchKernel.
+#pragma once
+
+#include "berth/kernels/kernel.h"
+
+namespace berth::kernels::cuda {
+
+// A map or indexed kernel K has `first`, which takes (K, Geometry). A reduction has both, and they take (K, Geometry,
+// float* partials). A tuned kernel has neither.
+struct EntryPoints {
+  const void* first = nullptr;
+  const void* second = nullptr;
+};
+
+EntryPoints entry_points(const Kernel& kernel);
+
+// Takes no arguments and does nothing.
+const void* empty_entry_point();
+
+}  // namespace berth::kernels::cuda

@@ -1,0 +1,105 @@
+#include "gemm_runner.h"
+
+#include <fmt/core.h>
+
+namespace berth::kernels::cuda {
+namespace {
+
+// What cuBLAS's manual recommends for Hopper. A plan asks only for what it uses.
+constexpr uint64_t kWorkspaceCap = 32 << 20;
+
+void check(cublasStatus_t status, std::string_view action) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw DeviceError(fmt::format("cuBLASLt cannot {}: {} ({})", action, cublasLtGetStatusString(status),
+                                cublasLtGetStatusName(status)));
+}
+
+template <class Opaque, class Create, class... Arguments>
+LtPointer<Opaque> create(Create make, cublasStatus_t (*destroy)(Opaque*), Arguments... arguments) {
+  Opaque* made = nullptr;
+  check(make(&made, arguments...), "create a handle or descriptor");
+  return {made, destroy};
+}
+
+LtPointer<cublasLtMatrixLayoutOpaque_t> layout(const GemmOperand& operand) {
+  const DType dtype = operand.buffer.dtype;
+  const cudaDataType type = dtype == DType::kFloat32 ? CUDA_R_32F : dtype == DType::kFloat16 ? CUDA_R_16F : CUDA_R_16BF;
+  return create(cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, type, operand.rows, operand.cols,
+                operand.leading);
+}
+
+// T must be the attribute's own type.
+template <class T>
+void prefer(const GemmDescriptors& descriptors, cublasLtMatmulPreferenceAttributes_t attribute, T value) {
+  check(cublasLtMatmulPreferenceSetAttribute(descriptors.preference.get(), attribute, &value, sizeof value),
+        "set a preference");
+}
+
+std::string describe(const Gemm& gemm) {
+  return fmt::format("a {} product of [{}, {}] and [{}, {}]", to_string(gemm.a.buffer.dtype), gemm.c.cols,
+                     gemm.a.transposed ? gemm.a.rows : gemm.a.cols, gemm.b.transposed ? gemm.b.cols : gemm.b.rows,
+                     gemm.c.rows);
+}
+
+}  // namespace
+
+// CUBLAS_COMPUTE_32F keeps float32 operands out of TF32.
+GemmDescriptors::GemmDescriptors(const Gemm& gemm)
+    : operation(create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F)),
+      a(layout(gemm.a)),
+      b(layout(gemm.b)),
+      c(layout(gemm.c)),
+      preference(create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy)) {
+  const auto transpose = [&](cublasLtMatmulDescAttributes_t attribute, bool transposed) {
+    const int32_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    check(cublasLtMatmulDescSetAttribute(operation.get(), attribute, &value, sizeof value), "set a transposition");
+  };
+  transpose(CUBLASLT_MATMUL_DESC_TRANSA, gemm.a.transposed);
+  transpose(CUBLASLT_MATMUL_DESC_TRANSB, gemm.b.transposed);
+  prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, gemm.a.alignment());
+  prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, gemm.b.alignment());
+  prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, gemm.c.alignment());
+  prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, gemm.c.alignment());
+  // The other schemes add the parts of a split sum in the output's dtype.
+  prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+}
+
+GemmRunner::GemmRunner(cudaStream_t stream) : stream_(stream), handle_(create(cublasLtCreate, cublasLtDestroy)) {}
+
+const GemmRunner::Plans& GemmRunner::plans(const Gemm& gemm) {
+  return cache_.find(plan_key(gemm), [&] { return make_plans(gemm); });
+}
+
+GemmRunner::Plans GemmRunner::make_plans(const Gemm& gemm) const {
+  Plans made{GemmDescriptors(gemm), PlanChoices<cublasLtMatmulAlgo_t>(kWorkspaceCap)};
+  const GemmDescriptors& described = made.descriptors;
+  for (const uint64_t limit : {kWorkspaceCap, uint64_t{1} << 20, uint64_t{0}}) {
+    if (!made.algorithms.empty() && made.algorithms.need().least <= limit) continue;
+    prefer<uint64_t>(described, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, limit);
+    cublasLtMatmulHeuristicResult_t best{};
+    int count = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle_.get(), described.operation.get(), described.a.get(), described.b.get(), described.c.get(),
+        described.c.get(), described.preference.get(), 1, &best, &count);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) continue;
+    check(status, "plan " + describe(gemm));
+    if (count == 1 && best.state == CUBLAS_STATUS_SUCCESS) made.algorithms.offer(best.workspaceSize, best.algo);
+  }
+  if (made.algorithms.empty()) throw DeviceError("cuBLASLt has no kernel on this GPU for " + describe(gemm));
+  return made;
+}
+
+void GemmRunner::run(const Gemm& gemm, std::span<std::byte> workspace) {
+  const Plans& found = plans(gemm);
+  const GemmDescriptors& described = found.descriptors;
+  const auto& choice = found.algorithms.pick(workspace.size());
+  const float alpha = 1;
+  const float beta = gemm.accumulate ? 1 : 0;
+  const cublasStatus_t status =
+      cublasLtMatmul(handle_.get(), described.operation.get(), &alpha, gemm.a.buffer.data, described.a.get(),
+                     gemm.b.buffer.data, described.b.get(), &beta, gemm.c.buffer.data, described.c.get(),
+                     gemm.c.buffer.data, described.c.get(), &choice.plan, workspace.data(), choice.workspace, stream_);
+  if (status != CUBLAS_STATUS_SUCCESS) check(status, "run " + describe(gemm));
+}
+
+}  // namespace berth::kernels::cuda

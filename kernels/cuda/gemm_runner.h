@@ -1,0 +1,49 @@
+// Matrix products through cuBLASLt.
+#pragma once
+
+#include <cublasLt.h>
+
+#include <memory>
+#include <span>
+
+#include "plan_choices.h"
+
+namespace berth::kernels::cuda {
+
+template <class Opaque>
+using LtPointer = std::unique_ptr<Opaque, cublasStatus_t (*)(Opaque*)>;
+
+// A product in cuBLASLt's descriptors. Making them needs no GPU.
+struct GemmDescriptors {
+  explicit GemmDescriptors(const Gemm& gemm);
+
+  LtPointer<cublasLtMatmulDescOpaque_t> operation;
+  LtPointer<cublasLtMatrixLayoutOpaque_t> a;
+  LtPointer<cublasLtMatrixLayoutOpaque_t> b;
+  LtPointer<cublasLtMatrixLayoutOpaque_t> c;
+  LtPointer<cublasLtMatmulPreferenceOpaque_t> preference;
+};
+
+// Not thread-safe. Its device must be current for every call, construction and destruction included.
+class GemmRunner {
+ public:
+  explicit GemmRunner(cudaStream_t stream);
+
+  ScratchNeed workspace_need(const Gemm& gemm) { return plans(gemm).algorithms.need(); }
+  void run(const Gemm& gemm, std::span<std::byte> workspace);
+
+ private:
+  struct Plans {
+    GemmDescriptors descriptors;
+    PlanChoices<cublasLtMatmulAlgo_t> algorithms;
+  };
+
+  const Plans& plans(const Gemm& gemm);
+  Plans make_plans(const Gemm& gemm) const;
+
+  cudaStream_t stream_;
+  LtPointer<cublasLtContext> handle_;
+  PlanCache<Plans> cache_;
+};
+
+}  // namespace berth::kernels::cuda

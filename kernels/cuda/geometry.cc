@@ -1,0 +1,61 @@
+#include "geometry.h"
+
+#include <algorithm>
+
+#include "lanes.h"
+
+namespace berth::kernels::cuda {
+namespace {
+
+constexpr int64_t kMaxGridX = INT32_MAX;
+constexpr int64_t kMaxGridY = 65535;
+
+int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Tiles are at most `widest` units wide, unless there are too few rows to fill a block that way.
+Geometry tile(int64_t rows, int64_t cols, bool vectorize, int64_t widest) {
+  Geometry geometry{.rows = rows, .vectors = vectorize ? cols / Lanes::kWidth : 0};
+  geometry.units = cols - geometry.vectors * (Lanes::kWidth - 1);
+  if (cols == 0) return geometry;
+  const int64_t tall = std::max<int64_t>(rows, 1);
+  const int64_t across = divide_up(geometry.units, std::max(widest, kMaxBlockThreads / tall));
+  geometry.tile_units = static_cast<int>(divide_up(geometry.units, across));
+  geometry.tile_rows = static_cast<int>(std::min<int64_t>(kMaxBlockThreads / geometry.tile_units, tall));
+  geometry.row_blocks = static_cast<int>(std::min(divide_up(rows, geometry.tile_rows), kMaxGridX));
+  geometry.unit_blocks = static_cast<int>(std::min(across, kMaxGridY));
+  return geometry;
+}
+
+}  // namespace
+
+Geometry map_geometry(const MapKernel& kernel) { return tile(kernel.rows, kernel.cols, true, kMaxBlockThreads); }
+
+Geometry indexed_geometry(const IndexedKernel& kernel) {
+  // An index can be a long loop, so small blocks spread a few of them over many multiprocessors.
+  const int threads = kernel.count <= 8192 ? 32 : 128;
+  return {.rows = 1,
+          .units = kernel.count,
+          .tile_units = threads,
+          .row_blocks = 1,
+          .unit_blocks = static_cast<int>(std::min(divide_up(kernel.count, threads), kMaxGridY))};
+}
+
+ReduceGeometry reduce_geometry(const ReduceKernel& kernel, int sums) {
+  // Enough blocks to fill a large card, provided each thread has a few terms to add. A thread adds its terms one after
+  // another, so their number is also bounded, which bounds the rounding error.
+  constexpr int64_t kBlocks = 1024;
+  constexpr int64_t kFewestTerms = 4;
+  constexpr int64_t kMostTerms = 128;
+
+  Geometry partial = tile(kernel.rows, kernel.cols, true, 32);
+  if (!partial.empty()) {
+    const int64_t tiles = divide_up(kernel.rows, partial.tile_rows);
+    partial.row_blocks = static_cast<int>(std::clamp(divide_up(kBlocks, partial.unit_blocks),
+                                                     divide_up(tiles, kMostTerms), divide_up(tiles, kFewestTerms)));
+  }
+  Geometry total = tile(partial.row_blocks, kernel.cols, false, 4);
+  total.row_blocks = 1;
+  return {partial, total, sizeof(float) * partial.row_blocks * sums * kernel.cols};
+}
+
+}  // namespace berth::kernels::cuda

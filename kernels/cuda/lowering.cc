@@ -1,0 +1,178 @@
+#include "lowering.h"
+
+#include <utility>
+
+#include "lanes.h"
+
+namespace berth::kernels::cuda {
+namespace {
+
+constexpr size_t kScratchAlignment = 256;
+
+// A row-major matrix with its size.
+struct Sized {
+  Matrix matrix;
+  int64_t rows = 0;
+  int64_t cols = 0;
+
+  // A single row's pitch is arbitrary, and cuBLAS rejects one below the row's length.
+  int64_t pitch() const { return rows == 1 ? cols : matrix.pitch; }
+  Strided strided() const { return {.buffer = matrix.buffer, .row_strides = {matrix.pitch}}; }
+};
+
+Sized input_of(const ConvShape& shape, const Matrix& x) {
+  return {x, int64_t{shape.batch} * shape.y.in * shape.x.in, shape.in_channels};
+}
+
+Sized output_of(const ConvShape& shape, const Matrix& y) {
+  return {y, int64_t{shape.batch} * shape.y.out * shape.x.out, shape.out_channels};
+}
+
+Sized weights_of(const ConvShape& shape, Buffer weights) {
+  const int64_t cols = int64_t{shape.y.kernel} * shape.x.kernel * (shape.in_channels / shape.groups);
+  return {{weights, cols}, shape.out_channels, cols};
+}
+
+bool is_matrix_product(const ConvShape& shape) {
+  const auto pointwise = [](const ConvAxis& axis) { return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0; };
+  return shape.groups == 1 && pointwise(shape.y) && pointwise(shape.x);
+}
+
+// A row-major matrix is its own transpose in column-major order, so c = a * b is computed as c' = b' * a'.
+Lowering product(const Sized& a, bool transpose_a, const Sized& b, bool transpose_b, const Sized& c, bool accumulate) {
+  const auto operand = [](const Sized& stored, bool transposed) {
+    return GemmOperand{stored.matrix.buffer, stored.cols, stored.rows, stored.pitch(), transposed};
+  };
+  return {.call = Gemm{operand(b, transpose_b), operand(a, transpose_a), operand(c, false), accumulate}};
+}
+
+template <class F>
+Elementwise<F> writing(const Sized& out) {
+  Elementwise<F> kernel;
+  kernel.rows = kernel.axes.sizes[0] = out.rows;
+  kernel.cols = out.cols;
+  kernel.out = out.strided();
+  return kernel;
+}
+
+Elementwise<Copy> copy(const Sized& from, const Sized& to, bool accumulate) {
+  auto kernel = writing<Copy>(to);
+  kernel.inputs[0] = from.strided();
+  kernel.accumulate = accumulate;
+  // As one long row, packed matrices take vector accesses whatever their width.
+  if (from.pitch() == from.cols && to.pitch() == to.cols) kernel.cols *= std::exchange(kernel.rows, 1);
+  return kernel;
+}
+
+Elementwise<Arithmetic> bias_sum(const Strided& from, const float* bias, const Sized& to) {
+  auto kernel = writing<Arithmetic>(to);
+  kernel.function.op = Operator::kAdd;
+  kernel.inputs[0] = from;
+  kernel.inputs[1].buffer = {const_cast<float*>(bias), DType::kFloat32};
+  return kernel;
+}
+
+// Gives each tensor that cuDNN cannot use where it is a packed stand-in in scratch memory.
+Lowering convolution(PackedConv conv, const Sized& x, const Sized& w, const Sized& y, std::byte* scratch) {
+  Lowering steps;
+  const auto place = [&](const Sized& tensor, Direction writer) {
+    const Buffer& buffer = tensor.matrix.buffer;
+    const bool aligned = reinterpret_cast<uintptr_t>(buffer.data) % kVectorBytes == 0;
+    if (aligned && tensor.pitch() == tensor.cols && buffer.dtype == conv.dtype) return buffer.data;
+
+    void* data = scratch == nullptr ? nullptr : scratch + steps.staging_bytes;
+    const size_t bytes = tensor.rows * tensor.cols * size_of(conv.dtype);
+    steps.staging_bytes += (bytes + kScratchAlignment - 1) / kScratchAlignment * kScratchAlignment;
+    const Sized packed{{{data, conv.dtype}, tensor.cols}, tensor.rows, tensor.cols};
+    if (conv.direction == writer) {
+      steps.copy_out = copy(packed, tensor, std::exchange(conv.accumulate, false));
+    } else {
+      steps.copy_in.push_back(copy(tensor, packed, false));
+    }
+    return data;
+  };
+  conv.x = place(x, Direction::kDataGradient);
+  conv.w = place(w, Direction::kWeightGradient);
+  conv.y = place(y, Direction::kForward);
+  steps.call = conv;
+  return steps;
+}
+
+}  // namespace
+
+uint32_t GemmOperand::alignment() const {
+  const uintptr_t bits = reinterpret_cast<uintptr_t>(buffer.data) | leading * size_of(buffer.dtype) | kVectorBytes;
+  return static_cast<uint32_t>(bits & -bits);
+}
+
+Lowering lower(const Matmul& kernel, std::byte* /*scratch*/) {
+  const Sized a = kernel.transpose_a ? Sized{kernel.a, kernel.k, kernel.m} : Sized{kernel.a, kernel.m, kernel.k};
+  const Sized b = kernel.transpose_b ? Sized{kernel.b, kernel.n, kernel.k} : Sized{kernel.b, kernel.k, kernel.n};
+  return product(a, kernel.transpose_a, b, kernel.transpose_b, {kernel.c, kernel.m, kernel.n}, kernel.accumulate);
+}
+
+Lowering lower(const ConvForward& kernel, std::byte* scratch) {
+  const Sized x = input_of(kernel.shape, kernel.x);
+  const Sized w = weights_of(kernel.shape, kernel.weights);
+  const Sized y = output_of(kernel.shape, kernel.y);
+  Lowering steps = is_matrix_product(kernel.shape)
+                       ? product(x, false, w, true, y, false)
+                       : convolution({Direction::kForward, kernel.shape, kernel.x.buffer.dtype}, x, w, y, scratch);
+  if (kernel.bias != nullptr) {
+    // Adding the bias also brings a staged result to its place.
+    const Strided result = steps.copy_out ? steps.copy_out->inputs[0] : y.strided();
+    steps.add_bias = bias_sum(result, kernel.bias, y);
+    steps.copy_out.reset();
+  }
+  return steps;
+}
+
+Lowering lower(const ConvDataGradient& kernel, std::byte* scratch) {
+  const Sized dx = input_of(kernel.shape, kernel.dx);
+  const Sized w = weights_of(kernel.shape, kernel.weights);
+  const Sized dy = output_of(kernel.shape, kernel.dy);
+  if (is_matrix_product(kernel.shape)) return product(dy, false, w, false, dx, kernel.accumulate);
+  return convolution({Direction::kDataGradient, kernel.shape, kernel.dy.buffer.dtype, kernel.accumulate}, dx, w, dy,
+                     scratch);
+}
+
+// cuDNN writes a weight gradient in its operands' dtype, so a 16-bit one is rounded once on its way to float32.
+Lowering lower(const ConvWeightGradient& kernel, std::byte* scratch) {
+  const Sized x = input_of(kernel.shape, kernel.x);
+  const Sized dw = weights_of(kernel.shape, {kernel.dweights, DType::kFloat32});
+  const Sized dy = output_of(kernel.shape, kernel.dy);
+  if (is_matrix_product(kernel.shape)) return product(dy, true, x, false, dw, kernel.accumulate);
+  return convolution({Direction::kWeightGradient, kernel.shape, kernel.x.buffer.dtype, kernel.accumulate}, x, dw, dy,
+                     scratch);
+}
+
+PlanKey plan_key(const Gemm& gemm) {
+  PlanKey key{gemm.accumulate};
+  size_t at = 1;
+  for (const GemmOperand& operand : {gemm.a, gemm.b, gemm.c}) {
+    for (const int64_t value : {operand.rows, operand.cols, operand.leading, int64_t{operand.transposed},
+                                int64_t{operand.alignment()}, static_cast<int64_t>(operand.buffer.dtype)}) {
+      key[at++] = value;
+    }
+  }
+  return key;
+}
+
+PlanKey plan_key(const PackedConv& conv) {
+  const ConvShape& shape = conv.shape;
+  PlanKey key{static_cast<int>(conv.direction),
+              static_cast<int>(conv.dtype),
+              conv.accumulate,
+              shape.batch,
+              shape.in_channels,
+              shape.out_channels,
+              shape.groups};
+  size_t at = 7;
+  for (const ConvAxis& axis : {shape.y, shape.x}) {
+    for (const int value : {axis.in, axis.out, axis.kernel, axis.stride, axis.padding, axis.dilation})
+      key[at++] = value;
+  }
+  return key;
+}
+
+}  // namespace berth::kernels::cuda

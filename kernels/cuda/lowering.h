@@ -1,0 +1,71 @@
+// Turns a tuned kernel into one call of cuBLASLt or cuDNN, and the shared kernels around it. Nothing here touches a
+// GPU.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "berth/kernels/elementwise.h"
+#include "berth/kernels/tuned.h"
+
+namespace berth::kernels::cuda {
+
+// A column-major matrix as it is stored.
+struct GemmOperand {
+  Buffer buffer;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t leading = 0;
+  bool transposed = false;
+
+  // The largest power of two, up to kVectorBytes, that divides the address of every column.
+  uint32_t alignment() const;
+};
+
+// c = op(a) * op(b), or c += that, in cuBLAS's terms.
+struct Gemm {
+  GemmOperand a;
+  GemmOperand b;
+  GemmOperand c;
+  bool accumulate = false;
+};
+
+enum class Direction : uint8_t { kForward, kDataGradient, kWeightGradient };
+
+// A convolution whose three tensors are packed, aligned to kVectorBytes and of one dtype. The direction says which of
+// them is written: y, x or w. cuDNN's fast engines need this form, and would otherwise copy to it themselves.
+struct PackedConv {
+  Direction direction = Direction::kForward;
+  ConvShape shape;
+  DType dtype = DType::kFloat32;
+  bool accumulate = false;
+  void* x = nullptr;
+  void* w = nullptr;
+  void* y = nullptr;
+};
+
+// The steps, in their order.
+struct Lowering {
+  std::vector<Elementwise<Copy>> copy_in;
+  std::variant<Gemm, PackedConv> call;
+  std::optional<Elementwise<Copy>> copy_out;
+  std::optional<Elementwise<Arithmetic>> add_bias;
+  // How much of the start of scratch memory the copies take. The rest is the library's workspace, and stays aligned.
+  size_t staging_bytes = 0;
+};
+
+// With a null `scratch`, everything but the addresses of the copies is still right.
+Lowering lower(const Matmul& kernel, std::byte* scratch);
+Lowering lower(const ConvForward& kernel, std::byte* scratch);
+Lowering lower(const ConvDataGradient& kernel, std::byte* scratch);
+Lowering lower(const ConvWeightGradient& kernel, std::byte* scratch);
+
+// All that the choice of a library's kernel depends on.
+using PlanKey = std::array<int64_t, 19>;
+PlanKey plan_key(const Gemm& gemm);
+PlanKey plan_key(const PackedConv& conv);
+
+}  // namespace berth::kernels::cuda

@@ -1,0 +1,27 @@
+// CUDA's failure codes, as causes and fixes.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace berth::kernels::cuda {
+
+// What an explanation depends on besides the code. Versions are 1000 * major + 10 * minor.
+struct Circumstances {
+  int driver_version = 0;  // Zero without a driver.
+  int runtime_version = 0;
+  std::optional<std::string> visible_devices;  // CUDA_VISIBLE_DEVICES
+
+  static Circumstances current();
+};
+
+// The cause, what to do about it, and CUDA's name for the code.
+std::string explain(cudaError_t code, const Circumstances& circumstances);
+
+// Throws DeviceError unless the call succeeded. `action` completes "cannot ...".
+void check(cudaError_t code, std::string_view action);
+
+}  // namespace berth::kernels::cuda

@@ -1,0 +1,68 @@
+// Runs the GPU's thread bodies on the host, over the grid that a launch would have.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "berth/kernels/elementwise.h"
+#include "thread_bodies.h"
+
+namespace berth::kernels::cuda {
+
+struct HostThread {
+  int unit = 0;
+  int row = 0;
+  int unit_block = 0;
+  int row_block = 0;
+  float* shared = nullptr;
+
+  void barrier() const;
+};
+
+// Between barriers, the threads of a block run one after another in this order. A missing barrier breaks one of them.
+enum class Order { kAscending, kDescending };
+
+// Shared memory starts as NaN. Fails the test if the grid is beyond CUDA's limits, or if only some of a block's threads
+// reach a barrier.
+void run_grid(const Geometry& grid, Order order, int shared_floats, const std::function<void(const HostThread&)>& body);
+
+template <class K>
+void run_map(const K& kernel, const Geometry& grid) {
+  run_grid(grid, Order::kAscending, 0, [&](const HostThread& thread) { map_body(kernel, grid, thread); });
+}
+
+template <class K>
+void run_map(const K& kernel) {
+  run_map(kernel, map_geometry(kernel));
+}
+
+// Host memory that stands for a matrix on the device. What lies around and between its rows is checked on destruction.
+class HostMatrix {
+ public:
+  // The first element is `offset` elements past an aligned address. Values are small multiples of 1/4, which every
+  // floating dtype holds exactly, or for integers the multiples themselves.
+  HostMatrix(int64_t rows, int64_t cols, DType dtype = DType::kFloat32, int64_t padding = 0, int64_t offset = 0);
+  ~HostMatrix();
+  HostMatrix(const HostMatrix&) = delete;
+
+  const Matrix& matrix() const { return matrix_; }
+  Buffer buffer() const { return matrix_.buffer; }
+  float* floats() const { return static_cast<float*>(matrix_.buffer.data); }
+  Strided strided() const { return {.buffer = matrix_.buffer, .row_strides = {matrix_.pitch}}; }
+
+  float at(int64_t row, int64_t col) const { return load<float>(matrix_, row, col); }
+  void set(int64_t row, int64_t col, float value) { kernels::store(matrix_, row, col, value); }
+  // Row by row.
+  std::vector<float> values() const;
+
+ private:
+  int64_t rows_;
+  int64_t cols_;
+  std::vector<unsigned char> bytes_;
+  Matrix matrix_;
+};
+
+// The nearest value that the dtype holds.
+float rounded(float value, DType dtype);
+
+}  // namespace berth::kernels::cuda

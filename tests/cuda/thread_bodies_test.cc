@@ -1,0 +1,188 @@
+// The code that GPU threads run, on the host, against plain loops.
+#include <gmock/gmock.h>
+
+#include "berth/kernels/batch_norm.h"
+#include "berth/kernels/reductions.h"
+#include "host_grid.h"
+
+namespace berth::kernels::cuda {
+namespace {
+
+using testing::Each;
+
+constexpr DType kFloatingTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+constexpr MapKernel kShapes[] = {{0, 9}, {1, 1}, {700, 1}, {300, 3}, {300, 16}, {37, 67}, {1, 4103}, {3, 2100}};
+
+// The same launch with at most two blocks each way, as if the matrix were too large for CUDA's limits.
+Geometry squeezed(Geometry grid) {
+  grid.row_blocks = std::min(grid.row_blocks, 2);
+  grid.unit_blocks = std::min(grid.unit_blocks, 2);
+  return grid;
+}
+
+template <class K>
+void run_reduce(const K& kernel, Order order, bool squeeze = false) {
+  ReduceGeometry grids = reduce_geometry(kernel, K::kSums);
+  if (squeeze) {
+    grids.partial.unit_blocks = std::min(grids.partial.unit_blocks, 2);
+    grids.total = squeezed(grids.total);
+  }
+  HostMatrix scratch(1, static_cast<int64_t>(grids.scratch_bytes / sizeof(float)));
+  std::fill_n(scratch.floats(), grids.scratch_bytes / sizeof(float), NAN);
+  run_grid(grids.partial, order, kSharedFloats,
+           [&](const HostThread& thread) { partial_sums_body(kernel, grids.partial, scratch.floats(), thread); });
+  run_grid(grids.total, order, kMaxBlockThreads,
+           [&](const HostThread& thread) { total_sums_body(kernel, grids.total, scratch.floats(), thread); });
+}
+
+struct CountVisits : MapKernel {
+  Matrix visits;
+  template <class L>
+  void map(int64_t row, int64_t col) const {
+    store(visits, row, col, L(32.0F), true);
+  }
+};
+
+TEST(MapBody, VisitsEachElementOnce) {
+  for (const MapKernel& shape : kShapes) {
+    for (const Geometry& grid : {map_geometry(shape), squeezed(map_geometry(shape))}) {
+      const HostMatrix visits(shape.rows, shape.cols, DType::kFloat32, 1);
+      std::vector<float> expected = visits.values();
+      for (float& value : expected) value += 32;
+      run_map(CountVisits{shape, visits.matrix()}, grid);
+      EXPECT_EQ(visits.values(), expected) << shape.rows << " x " << shape.cols;
+    }
+  }
+}
+
+TEST(MapBody, ConvertsBetweenAllDtypesAtAnyAlignment) {
+  constexpr DType kTypes[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kUInt8, DType::kInt32};
+  for (const DType from : kTypes) {
+    for (const DType to : kTypes) {
+      for (const int offset : {0, 1, 4}) {
+        // The odd pitch puts some rows on aligned addresses and others not.
+        HostMatrix in(9, 19, from, 2, offset);
+        const HostMatrix out(9, 19, to, 5, offset);
+        const HostMatrix expected(9, 19, to);
+        in.set(0, 1, 1.00390625F + 0x1p-12F);  // Rounds up in bfloat16, and down in float16.
+        for (int i = 0; i < 9 * 19; ++i) kernels::store(expected.buffer(), i, in.at(i / 19, i % 19));
+        Elementwise<Copy> kernel{{9, 19}, {}, {}, {in.strided()}, out.strided()};
+        run_map(kernel);
+        EXPECT_EQ(out.values(), expected.values()) << to_string(from) << " to " << to_string(to) << " at " << offset;
+      }
+    }
+  }
+}
+
+// Uses all that a lane type must provide.
+struct EveryFunction : MapKernel {
+  Matrix x;
+  Matrix y;
+  template <class L>
+  void map(int64_t row, int64_t col) const {
+    using kernels::abs, kernels::exp, kernels::if_greater, kernels::log1p, kernels::max, kernels::min, kernels::sqrt;
+    const L a = load<L>(x, row, col);
+    const L b = log1p(exp(-a)) / (sqrt(abs(a)) + L(1.0F));
+    store(y, row, col, if_greater(a, b, max(a, L(1.5F)) * b, min(a, L(-0.5F)) - b));
+  }
+};
+
+TEST(Lanes, ComputeWhatFloatsDo) {
+  const HostMatrix x(5, 24);
+  const HostMatrix by_lanes(5, 24);
+  const HostMatrix by_floats(5, 24);
+  run_map(EveryFunction{{5, 24}, x.matrix(), by_lanes.matrix()});
+  for (int i = 0; i < 5 * 24; ++i) EveryFunction{{5, 24}, x.matrix(), by_floats.matrix()}.map<float>(i / 24, i % 24);
+  EXPECT_EQ(by_lanes.values(), by_floats.values());
+
+  const float values[] = {1, -2, 4, 8, 128, 16, 32, 64};
+  EXPECT_EQ(sum_lanes(load<Lanes>(values, 0)), 251);
+  EXPECT_EQ(max_lane(load<Lanes>(values, 0)), 128);
+}
+
+TEST(MapBody, TransposesAndBroadcasts) {
+  const HostMatrix in(21, 13, DType::kBFloat16);
+  const HostMatrix per_row(13, 1);
+  const HostMatrix out(13, 21, DType::kFloat16);
+  run_map(Elementwise<Arithmetic>{
+      {13, 21}, {Operator::kSubtract}, {}, {{in.buffer(), {1}, 13}, {per_row.buffer(), {1}, 0}}, out.strided()});
+  for (int i = 0; i < 13 * 21; ++i) EXPECT_EQ(out.at(i / 21, i % 21), in.at(i % 21, i / 21) - per_row.at(i / 21, 0));
+}
+
+struct CountIndices : IndexedKernel {
+  int* visits = nullptr;
+  template <class L>
+  void run(int64_t index) const {
+    static_assert(16 % kWidth<L> == 0);
+    ++visits[index];
+  }
+};
+
+TEST(IndexedBody, RunsEachIndexOnce) {
+  for (const int count : {1, 33, 9001}) {
+    for (const Geometry& grid : {indexed_geometry({count}), squeezed(indexed_geometry({count}))}) {
+      std::vector<int> visits(count + 256);
+      const CountIndices kernel{{count}, visits.data()};
+      run_grid(grid, Order::kAscending, 0, [&](const HostThread& thread) { indexed_body(kernel, grid, thread); });
+      EXPECT_THAT(std::vector(visits.begin(), visits.begin() + count), Each(1));
+      EXPECT_THAT(std::vector(visits.begin() + count, visits.end()), Each(0));
+    }
+  }
+}
+
+TEST(ReduceBodies, AddEachTermOnceInAnyThreadOrder) {
+  std::vector<MapKernel> shapes(std::begin(kShapes), std::end(kShapes));
+  shapes.insert(shapes.end(), {{5000, 16}, {130, 600}});
+  int variant = 0;
+  for (const MapKernel& shape : shapes) {
+    for (const Order order : {Order::kAscending, Order::kDescending}) {
+      ++variant;
+      const HostMatrix x(shape.rows, shape.cols, kFloatingTypes[variant % 3], variant % 4);
+      const HostMatrix out(1, shape.cols);
+      std::vector<float> expected = out.values();
+      for (int64_t i = 0; i < shape.rows * shape.cols; ++i) {
+        expected[i % shape.cols] += x.at(i / shape.cols, i % shape.cols);
+      }
+      const SumRows kernel{{shape.rows, shape.cols}, x.matrix(), out.buffer(), 1, false, true};
+      run_reduce(kernel, order, order == Order::kDescending);
+      EXPECT_EQ(out.values(), expected) << shape.rows << " x " << shape.cols;
+    }
+  }
+}
+
+// Added one after another in float32, these terms come out 0.1% too large.
+TEST(ReduceBodies, StayAccurateOverManyRows) {
+  constexpr int64_t kRows = 200000;
+  float tenth = 0.1F;
+  float sum = 0;
+  run_reduce(SumRows{{kRows, 1}, Matrix{{&tenth}, 0}, {&sum}}, Order::kAscending);
+  EXPECT_FLOAT_EQ(sum, static_cast<float>(kRows * static_cast<double>(tenth)));
+}
+
+TEST(ReduceBodies, GiveBatchNormItsStatistics) {
+  constexpr int kRows = 1500;
+  constexpr int kCols = 19;
+  const HostMatrix x(kRows, kCols, DType::kBFloat16, 5);
+  const HostMatrix given(1, kCols);
+  const HostMatrix out(4, kCols);
+  const NormCoefficients coefficients{out.floats(), out.floats() + kCols, out.floats() + 2 * kCols,
+                                      out.floats() + 3 * kCols};
+  const NormParameters parameters{given.floats(), given.floats(), given.floats(), given.floats(), 0, coefficients};
+  const NormFromBatch kernel{{kRows, kCols}, x.matrix(), parameters};
+  run_reduce(kernel, Order::kAscending);
+  const std::vector<float> first = out.values();
+  run_reduce(kernel, Order::kDescending);
+  EXPECT_EQ(out.values(), first);
+
+  for (int col = 0; col < kCols; ++col) {
+    double mean = 0;
+    double variance = 0;
+    for (int row = 0; row < kRows; ++row) mean += x.at(row, col) / double{kRows};
+    for (int row = 0; row < kRows; ++row) variance += std::pow(x.at(row, col) - mean, 2) / kRows;
+    EXPECT_NEAR(out.at(0, col), mean, 1e-6);
+    EXPECT_NEAR(out.at(1, col), 1 / std::sqrt(variance), 1e-6);
+  }
+}
+
+}  // namespace
+}  // namespace berth::kernels::cuda
