@@ -53,6 +53,8 @@ struct PhysicalDevice {
       description;    // Such as "device: 0, name: NVIDIA H100, pci bus id: 0000:01:00.0, compute capability: 9.0".
   std::string model;  // Such as "NVIDIA H100".
   size_t total_memory = 0;
+  std::string bus_id;      // Such as "0000:01:00.0"; empty if it is on no bus.
+  std::vector<int> peers;  // The indices of the devices whose memory this one can access directly.
 };
 
 // All the devices of one type.
