@@ -28,6 +28,8 @@ class Device {
   const std::string& type() const;  // "GPU"
   int index() const;
   const std::string& model() const;  // "NVIDIA H100"
+  // Such as "device: 0, name: NVIDIA H100, pci bus id: 0000:01:00.0, compute capability: 9.0".
+  const std::string& description() const;
 
   // What mixed precision computes in here: float32 if no 16-bit type is faster.
   DType fast_dtype() const;
@@ -39,10 +41,17 @@ class Device {
   // Issues a kernel, with scratch memory from the allocator.
   void launch(const kernels::Kernel& kernel) const;
 
+  State& state() const { return *state_; }
+
   bool operator==(const Device&) const = default;
 
  private:
   State* state_;
 };
+
+// A new device that runs nothing and only allocates, to find out how much memory some work would take on `like`. It has
+// 4 TiB of simulated memory, and the page sizes, scratch needs and fast dtype of `like`. Reading a tensor from it
+// throws DeviceError. It is never listed and no name finds it: use it through DeviceScope(device).
+Device dry_run_device(const Device& like);
 
 }  // namespace berth

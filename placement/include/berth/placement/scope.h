@@ -9,15 +9,38 @@
 namespace berth {
 
 // Places the ops that this thread runs while the scope lives. Nested scopes merge field by field, and the inner one
-// wins; "" changes nothing, and std::nullopt leaves all enclosing scopes.
+// wins; "" changes nothing, and std::nullopt leaves all enclosing scopes. An index never crosses device types: "gpu"
+// inside "/cpu:1" is GPU:0. A scope must end on the thread that began it.
 class DeviceScope {
  public:
+  // Throws as Device(name) does, unless soft placement is on: then the CPU stands in for an absent or unusable device.
   explicit DeviceScope(std::string_view name);
   explicit DeviceScope(const Device& device);
   explicit DeviceScope(std::nullopt_t);
   ~DeviceScope();
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  friend Device current_device();
+  friend Device place(std::string_view op_type, std::string_view name, const Device* inputs);
+
+  struct Target {
+    std::optional<Device> device;
+    // What was asked for, which nested scopes merge with. It differs from `device` after a fallback.
+    std::string type;
+    int index = 0;
+    bool fell_back = false;
+  };
+
+  explicit DeviceScope(Target target);
+  static Target resolve(std::string type, int index);
+  static Target merge(std::string_view name);
+  // Null if no scope names a device.
+  static const Device* innermost_device();
+
+  Target target_;
+  DeviceScope* outer_;
 };
 
 struct DeviceChoice {
@@ -25,7 +48,9 @@ struct DeviceChoice {
   std::string reason;  // Such as "no NVIDIA driver is installed".
 };
 
-// Where an op runs that has no scope and no inputs, and why.
+// Where an op runs that has no scope and no inputs, and why: the first usable GPU, or the CPU if the machine has no
+// NVIDIA card or the user hid them all, which is logged once. If a card is present but unusable, throws DeviceError
+// with the cause and its fix, unless soft placement is on. The choice lasts for the process.
 DeviceChoice default_device();
 
 // The innermost scope's device, or else the default one.

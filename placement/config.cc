@@ -1,0 +1,82 @@
+#include "berth/placement/config.h"
+
+#include <fmt/core.h>
+
+#include "berth/allocator/error.h"
+#include "registry.h"
+#include "switches.h"
+
+namespace berth {
+namespace {
+
+using placement::Hardware;
+using placement::MemorySettings;
+using placement::Registry;
+
+// CpuOptions or GpuOptions, and the settings that they change.
+struct MemoryChange {
+  MemorySettings& settings;
+  std::string_view fraction_name;
+  std::optional<double> fraction;
+  std::optional<size_t> limit;
+  std::optional<bool> allow_growth;
+};
+
+std::vector<Hardware*> covered_hardware(const Registry::Locked& registry, const MemoryChange& change) {
+  std::vector<Hardware*> covered;
+  for (placement::Family* family : registry->families()) {
+    for (Hardware& hardware : family->hardware_so_far()) {
+      if (hardware.settings == &change.settings) covered.push_back(&hardware);
+    }
+  }
+  return covered;
+}
+
+template <class T>
+void require_unchanged(std::string_view option, std::optional<T> was, std::optional<T> asked, const Hardware& user) {
+  if (!asked || asked == was) return;
+  throw InvalidArgument(
+      fmt::format("configure: {} cannot change from {} to {}: {} is already in use. Configure it first", option,
+                  was ? fmt::format("{}", *was) : "unset", *asked, user.name()));
+}
+
+void check(const Registry::Locked& registry, const MemoryChange& change) {
+  if (change.fraction && !(*change.fraction > 0 && *change.fraction <= 1)) {
+    throw InvalidArgument(
+        fmt::format("configure: {} is {}; expected a share in (0, 1]", change.fraction_name, *change.fraction));
+  }
+  if (change.limit == 0U) throw InvalidArgument("configure: memory_limit is 0; expected a positive number of bytes");
+  for (const Hardware* hardware : covered_hardware(registry, change)) {
+    if (!hardware->in_use) continue;
+    require_unchanged(change.fraction_name, change.settings.fraction, change.fraction, *hardware);
+    require_unchanged("memory_limit", change.settings.limit, change.limit, *hardware);
+    require_unchanged("allow_growth", std::optional(hardware->wants_growth()), change.allow_growth, *hardware);
+  }
+}
+
+void apply(const Registry::Locked& registry, const MemoryChange& change) {
+  if (change.fraction) change.settings.fraction = change.fraction;
+  if (change.limit) change.settings.limit = change.limit;
+  if (change.allow_growth) {
+    change.settings.allow_growth = *change.allow_growth;
+    for (Hardware* hardware : covered_hardware(registry, change)) hardware->allow_growth.reset();
+  }
+}
+
+}  // namespace
+
+void configure(const Config& config) {
+  const Registry::Locked registry;
+  const CpuOptions& cpu = config.cpu_options;
+  const GpuOptions& gpu = config.gpu_options;
+  const MemoryChange changes[] = {
+      {registry->cpu_settings, "memory_fraction", cpu.memory_fraction, cpu.memory_limit, cpu.allow_growth},
+      {registry->accelerator_settings, "per_process_gpu_memory_fraction", gpu.per_process_gpu_memory_fraction,
+       gpu.memory_limit, gpu.allow_growth}};
+  for (const MemoryChange& change : changes) check(registry, change);
+  for (const MemoryChange& change : changes) apply(registry, change);
+  if (config.allow_soft_placement) placement::allow_soft_placement = *config.allow_soft_placement;
+  if (config.log_device_placement) placement::log_device_placement = *config.log_device_placement;
+}
+
+}  // namespace berth

@@ -1,0 +1,94 @@
+#include "berth/placement/device.h"
+
+#include <fmt/core.h>
+
+#include "berth/allocator/error.h"
+#include "device_name.h"
+#include "memory_budget.h"
+#include "registry.h"
+
+namespace berth {
+namespace {
+
+using placement::Registry;
+
+Device::State& find(std::string_view name) {
+  const placement::DeviceName parsed = placement::parse_device_name(name);
+  if (parsed.type.empty()) {
+    throw InvalidArgument(fmt::format(R"("{}" names no device; expected a name such as "/gpu:0" or "cpu")", name));
+  }
+  return Registry::Locked()->find(parsed.type, parsed.index.value_or(0));
+}
+
+// Scratch memory for one kernel: all that it wants if that fits, and otherwise the most of a few smaller sizes.
+class Scratch {
+ public:
+  Scratch(Allocator& allocator, kernels::ScratchNeed need) : allocator_(allocator) {
+    constexpr size_t kSmallestStep = 4096;
+    for (size_t extra = need.wanted > need.least ? need.wanted - need.least : 0; extra > 0;
+         extra = extra > kSmallestStep ? extra / 2 : 0) {
+      size_ = need.least + extra;
+      if (const auto block = allocator.try_allocate(size_, MemoryUse::kScratch)) {
+        block_ = *block;
+        return;
+      }
+    }
+    size_ = need.least;
+    block_ = allocator.allocate(size_, MemoryUse::kScratch);
+  }
+  ~Scratch() { allocator_.deallocate(block_); }
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  std::span<std::byte> bytes() const { return {static_cast<std::byte*>(block_.data), size_}; }
+
+ private:
+  Allocator& allocator_;
+  Block block_;
+  size_t size_ = 0;
+};
+
+}  // namespace
+
+Device::Device(std::string_view name) : state_(&find(name)) {}
+
+const std::string& Device::name() const { return state_->name; }
+const std::string& Device::type() const { return state_->hardware->type; }
+int Device::index() const { return state_->index; }
+const std::string& Device::model() const { return state_->hardware->facts.model; }
+const std::string& Device::description() const { return state_->hardware->facts.description; }
+
+DType Device::fast_dtype() const { return backend().fast_dtype(); }
+
+void Device::synchronize() const {
+  if (kernels::Backend* opened = state_->backend.load(std::memory_order_acquire)) opened->synchronize();
+}
+
+kernels::Backend& Device::backend() const {
+  if (kernels::Backend* opened = state_->backend.load(std::memory_order_acquire)) return *opened;
+  const Registry::Locked registry;
+  try {
+    state_->backend = &registry->family(type()).open(*state_->hardware);
+  } catch (const DeviceError& error) {
+    throw DeviceError(fmt::format("{} ({}) cannot be used: {}", name(), model(), error.what()));
+  }
+  return *state_->backend;
+}
+
+Allocator& Device::allocator() const {
+  if (Allocator* created = state_->allocator.load(std::memory_order_acquire)) return *created;
+  backend();
+  const Registry::Locked registry;
+  if (state_->allocator == nullptr) state_->allocator = placement::create_allocator(*state_).release();
+  return *state_->allocator;
+}
+
+void Device::launch(const kernels::Kernel& kernel) const {
+  kernels::Backend& target = backend();
+  const kernels::ScratchNeed need = target.scratch_need(kernel);
+  if (need.least == 0 && need.wanted == 0) return target.launch(kernel, {});
+  const Scratch scratch(allocator(), need);
+  target.launch(kernel, scratch.bytes());
+}
+
+}  // namespace berth

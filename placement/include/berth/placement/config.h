@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+namespace berth {
+
+// A fraction and a limit apply to each device and cover the whole process: what the context and libraries take is
+// subtracted before the allocator gets the rest. If both are given, the smaller holds.
+struct GpuOptions {
+  std::optional<double> per_process_gpu_memory_fraction;  // Of the total memory, in (0, 1].
+  // On by default. Off maps the whole limit at first use. BERTH_ALLOW_GROWTH, or else TF_FORCE_GPU_ALLOW_GROWTH,
+  // overrides it.
+  std::optional<bool> allow_growth;
+  std::optional<size_t> memory_limit;  // In bytes.
+};
+
+// The same for the memory of tensors and scratch on the CPU. Turning growth off needs a fraction or a limit.
+struct CpuOptions {
+  std::optional<double> memory_fraction;
+  std::optional<bool> allow_growth;
+  std::optional<size_t> memory_limit;
+};
+
+// A field that is left out keeps its value.
+struct Config {
+  // Off by default. Lets the CPU stand in for an absent or unusable device, with one warning for each.
+  std::optional<bool> allow_soft_placement;
+  // Off by default. Writes the device mapping, then each distinct op and its device, to standard error.
+  std::optional<bool> log_device_placement;
+  GpuOptions gpu_options;  // For every device that is not a CPU.
+  CpuOptions cpu_options;
+};
+
+// Applies all of `config`, or throws InvalidArgument and applies none. Memory options are fixed once a device that they
+// cover has been used: after that only the same values are accepted. Thread-safe, and opens no device.
+void configure(const Config& config);
+
+}  // namespace berth

@@ -1,0 +1,113 @@
+#include "memory_budget.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "berth/allocator/error.h"
+#include "berth/placement/log.h"
+#include "environment.h"
+
+namespace berth::placement {
+namespace {
+
+// The source of one of several logical devices. The context and its siblings' pools do not count against its limit.
+class PartSource : public MemorySource {
+ public:
+  explicit PartSource(std::unique_ptr<MemorySource> whole) : whole_(std::move(whole)) {}
+
+  size_t capacity() const override { return whole_->capacity(); }
+  Paging paging() const override { return whole_->paging(); }
+  bool is_host_memory() const override { return whole_->is_host_memory(); }
+  void* reserve(size_t bytes) override { return whole_->reserve(bytes); }
+  void unreserve(void* address, size_t bytes) noexcept override { whole_->unreserve(address, bytes); }
+  void* map(void* address, size_t bytes) override { return whole_->map(address, bytes); }
+  void unmap(void* address, size_t bytes) noexcept override { whole_->unmap(address, bytes); }
+  std::unique_ptr<Fence> fence(Stream stream) override { return whole_->fence(stream); }
+  void synchronize() override { whole_->synchronize(); }
+  Occupancy occupancy() override { return whole_->occupancy(); }
+
+ private:
+  std::unique_ptr<MemorySource> whole_;
+};
+
+// What the whole process may take on this hardware.
+size_t process_budget(const Hardware& hardware) {
+  const MemorySettings& settings = *hardware.settings;
+  const size_t total = hardware.facts.total_memory;
+  const auto share = static_cast<size_t>(settings.fraction.value_or(1) * static_cast<double>(total));
+  return std::min(share, settings.limit.value_or(total));
+}
+
+// Mapping all of the host's memory would starve the rest of the process, and every other one.
+bool must_grow(const Hardware& hardware) {
+  if (hardware.type != "CPU" || hardware.settings->fraction || hardware.settings->limit) return false;
+  return std::any_of(hardware.parts.begin(), hardware.parts.end(), [](const auto& part) { return !part.memory_limit; });
+}
+
+}  // namespace
+
+size_t memory_limit(const Device::State& state) {
+  const Hardware& hardware = *state.hardware;
+  if (!hardware.is_split()) return process_budget(hardware);
+  if (const auto own = hardware.parts[state.part].memory_limit) return *own;
+  size_t taken = hardware.overhead;
+  size_t sharers = 0;
+  for (const LogicalDeviceConfiguration& part : hardware.parts) {
+    taken += part.memory_limit.value_or(0);
+    sharers += part.memory_limit ? 0 : 1;
+  }
+  const size_t budget = process_budget(hardware);
+  return (budget - std::min(budget, taken)) / sharers;
+}
+
+bool allows_growth(const Hardware& hardware) {
+  const auto variable = first_variable({"BERTH_ALLOW_GROWTH", "TF_FORCE_GPU_ALLOW_GROWTH"});
+  if (!variable || must_grow(hardware)) return hardware.wants_growth();
+  if (variable->value != "true" && variable->value != "false") {
+    throw InvalidArgument(fmt::format("{}={}: expected true or false", variable->name, variable->value));
+  }
+  const bool allowed = variable->value == "true";
+  if (allowed != hardware.wants_growth()) {
+    log_once(LogLevel::kWarning,
+             fmt::format("{}={} overrides allow_growth={}", variable->name, allowed, hardware.wants_growth()));
+  }
+  return allowed;
+}
+
+std::unique_ptr<Allocator> create_allocator(const Device::State& state) {
+  Hardware& hardware = *state.hardware;
+  std::unique_ptr<MemorySource> source = hardware.backend->create_memory_source();
+  if (!hardware.in_use) hardware.overhead = source->outside_bytes();
+  if (hardware.is_split()) source = std::make_unique<PartSource>(std::move(source));
+
+  const size_t budget = process_budget(hardware);
+  size_t promised = 0;
+  for (const LogicalDeviceConfiguration& part : hardware.parts) promised += part.memory_limit.value_or(0);
+  const size_t limit = memory_limit(state);
+  if (hardware.overhead >= budget || hardware.overhead + promised > budget || limit == 0) {
+    throw InvalidArgument(fmt::format(
+        "{} does not fit in the {} that this process may use on {}: the context and libraries take {}{}. Raise the "
+        "memory fraction or limit",
+        state.name, format_bytes(budget), hardware.name(), format_bytes(hardware.overhead),
+        promised == 0 ? "" : fmt::format(", and the logical devices' limits {}", format_bytes(promised))));
+  }
+  if (hardware.settings->limit > hardware.facts.total_memory) {
+    log_once(LogLevel::kWarning,
+             fmt::format("memory_limit is {}, but {} has only {}", format_bytes(*hardware.settings->limit),
+                         hardware.name(), format_bytes(hardware.facts.total_memory)));
+  }
+  const bool allow_growth = allows_growth(hardware);
+  if (!allow_growth && must_grow(hardware)) {
+    throw InvalidArgument(fmt::format(
+        "allow_growth=false on {} needs a memory limit or fraction: it would take all of this machine's memory",
+        state.name));
+  }
+
+  auto allocator = std::make_unique<Allocator>(
+      std::move(source), AllocatorOptions{.name = state.name, .limit = limit, .allow_growth = allow_growth});
+  hardware.in_use = true;
+  return allocator;
+}
+
+}  // namespace berth::placement

@@ -1,0 +1,17 @@
+// From the user's settings to each allocator's options. The caller holds the registry's lock.
+#pragma once
+
+#include "registry.h"
+
+namespace berth::placement {
+
+// A whole device's limit covers the context and libraries too. A part's covers its pool alone.
+size_t memory_limit(const Device::State& state);
+
+// The program's choice, unless the environment overrides it.
+bool allows_growth(const Hardware& hardware);
+
+// Fixes the memory settings of the state's hardware, whose back end is open.
+std::unique_ptr<Allocator> create_allocator(const Device::State& state);
+
+}  // namespace berth::placement

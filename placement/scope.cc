@@ -1,0 +1,74 @@
+#include "berth/placement/scope.h"
+
+#include <fmt/core.h>
+
+#include "berth/allocator/error.h"
+#include "berth/placement/log.h"
+#include "default_device.h"
+#include "device_name.h"
+#include "placement_log.h"
+#include "registry.h"
+#include "switches.h"
+
+namespace berth {
+namespace {
+
+thread_local DeviceScope* innermost = nullptr;
+
+}  // namespace
+
+DeviceScope::DeviceScope(Target target) : target_(std::move(target)), outer_(innermost) { innermost = this; }
+DeviceScope::DeviceScope(std::string_view name) : DeviceScope(merge(name)) {}
+DeviceScope::DeviceScope(const Device& device) : DeviceScope(Target{device, device.type(), device.index()}) {}
+DeviceScope::DeviceScope(std::nullopt_t /*none*/) : DeviceScope(Target()) {}
+
+DeviceScope::~DeviceScope() {
+  // Scopes held in std::optional or on the heap can end in any order.
+  DeviceScope** link = &innermost;
+  while (*link != nullptr && *link != this) link = &(*link)->outer_;
+  if (*link == this) *link = outer_;
+}
+
+DeviceScope::Target DeviceScope::merge(std::string_view name) {
+  placement::DeviceName parsed = placement::parse_device_name(name);
+  Target outer = innermost != nullptr ? innermost->target_ : Target();
+  if (parsed.type.empty() || (parsed.type == outer.type && !parsed.index)) return outer;
+  return resolve(std::move(parsed.type), parsed.index.value_or(0));
+}
+
+DeviceScope::Target DeviceScope::resolve(std::string type, int index) {
+  const bool soft = placement::allow_soft_placement;
+  try {
+    const Device device(placement::Registry::Locked()->find(type, index));
+    // Only opening a device shows whether it works.
+    if (soft) device.backend();
+    return {device, std::move(type), index};
+  } catch (const DeviceError& error) {
+    if (!soft) throw;
+    const Device cpu("cpu");
+    log_once(LogLevel::kWarning, fmt::format("soft placement falls back to {}: {}", cpu.name(), error.what()));
+    return {cpu, std::move(type), index, true};
+  }
+}
+
+const Device* DeviceScope::innermost_device() {
+  DeviceScope* scope = innermost;
+  if (scope == nullptr || !scope->target_.device) return nullptr;
+  Target& target = scope->target_;
+  if (target.fell_back && !placement::allow_soft_placement) target = resolve(target.type, target.index);
+  return &*target.device;
+}
+
+Device current_device() {
+  const Device* scoped = DeviceScope::innermost_device();
+  return scoped != nullptr ? *scoped : placement::default_choice().device;
+}
+
+Device place(std::string_view op_type, std::string_view name, const Device* inputs) {
+  const Device* device = DeviceScope::innermost_device();
+  if (device == nullptr) device = inputs != nullptr ? inputs : &placement::default_choice().device;
+  if (placement::log_device_placement.load(std::memory_order_relaxed)) placement::log_placement(op_type, name, *device);
+  return *device;
+}
+
+}  // namespace berth
