@@ -3,20 +3,42 @@
 
 #include "berth/allocator/error.h"
 #include "cuda_backend.h"
-#include "status.h"
+#include "driver.h"
 
 namespace berth::kernels::cuda {
 namespace {
 
+// The driver's call is used because it needs no context.
+std::vector<int> peers_of(int ordinal, int count) {
+  const auto get_device = driver_function<PFN_cuDeviceGet_v2000>("cuDeviceGet");
+  const auto can_access = driver_function<PFN_cuDeviceCanAccessPeer_v4000>("cuDeviceCanAccessPeer");
+  const auto device = [&](int index) {
+    CUdevice found = 0;
+    check_driver(get_device(&found, index), "find the GPU");
+    return found;
+  };
+  std::vector<int> peers;
+  for (int other = 0; other < count; ++other) {
+    int accessible = 0;
+    if (other != ordinal && can_access(&accessible, device(ordinal), device(other)) == CUDA_SUCCESS &&
+        accessible != 0) {
+      peers.push_back(other);
+    }
+  }
+  return peers;
+}
+
 // Creates no context.
-PhysicalDevice describe(int ordinal) {
+PhysicalDevice describe(int ordinal, int count) {
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
-  return {.description = fmt::format(
-              "device: {}, name: {}, pci bus id: {:04x}:{:02x}:{:02x}.0, compute capability: {}.{}", ordinal, card.name,
-              card.pciDomainID, card.pciBusID, card.pciDeviceID, card.major, card.minor),
+  const std::string bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", card.pciDomainID, card.pciBusID, card.pciDeviceID);
+  return {.description = fmt::format("device: {}, name: {}, pci bus id: {}, compute capability: {}.{}", ordinal,
+                                     card.name, bus_id, card.major, card.minor),
           .model = card.name,
-          .total_memory = card.totalGlobalMem};
+          .total_memory = card.totalGlobalMem,
+          .bus_id = bus_id,
+          .peers = peers_of(ordinal, count)};
 }
 
 // Throws rather than return zero.
@@ -33,8 +55,9 @@ class CudaPlatform final : public Platform {
   std::string type() const override { return "GPU"; }
 
   std::vector<PhysicalDevice> discover() override {
-    std::vector<PhysicalDevice> devices(count_devices());
-    for (size_t i = 0; i < devices.size(); ++i) devices[i] = describe(static_cast<int>(i));
+    const int count = count_devices();
+    std::vector<PhysicalDevice> devices(count);
+    for (int i = 0; i < count; ++i) devices[i] = describe(i, count);
     return devices;
   }
 
@@ -43,7 +66,7 @@ class CudaPlatform final : public Platform {
     if (index < 0 || index >= count) {
       throw DeviceError(fmt::format("there is no GPU {}: the numbers go from 0 to {}", index, count - 1));
     }
-    const PhysicalDevice card = describe(index);
+    const PhysicalDevice card = describe(index, count);
     try {
       return open_backend(index);
     } catch (const DeviceError& error) {
