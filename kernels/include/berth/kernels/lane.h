@@ -45,10 +45,10 @@ template <>
 inline constexpr int kWidth<float> = 1;
 
 #ifdef __CUDACC__
-BERTH_KERNEL float from_bfloat16(uint16_t bits) { return __bfloat162float(__ushort_as_bfloat16(bits)); }
-BERTH_KERNEL uint16_t to_bfloat16(float value) { return __bfloat16_as_ushort(__float2bfloat16_rn(value)); }
-BERTH_KERNEL float from_float16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
-BERTH_KERNEL uint16_t to_float16(float value) { return __half_as_ushort(__float2half_rn(value)); }
+BERTH_KERNEL float from_bfloat16(uint16_t bits) { return __bfloat162float(__nv_bfloat16_raw{bits}); }
+BERTH_KERNEL uint16_t to_bfloat16(float value) { return __nv_bfloat16_raw(__float2bfloat16_rn(value)).x; }
+BERTH_KERNEL float from_float16(uint16_t bits) { return __half2float(__half_raw{bits}); }
+BERTH_KERNEL uint16_t to_float16(float value) { return __half_raw(__float2half_rn(value)).x; }
 #else
 // Narrowing rounds to the nearest value, and ties to even.
 float from_bfloat16(uint16_t bits);
