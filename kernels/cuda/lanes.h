@@ -29,11 +29,16 @@ struct Lanes {
 };
 
 // Applies a function of floats to each lane.
-template <auto kFunction, class... Arguments>
-BERTH_KERNEL Lanes each_lane(const Arguments&... arguments) {
-  Lanes result;
-  for (int i = 0; i < Lanes::kWidth; ++i) result.lane[i] = kFunction(arguments.lane[i]...);
-  return result;
+template <float (*kFunction)(float)>
+BERTH_KERNEL Lanes each_lane(Lanes x) {
+  for (float& each : x.lane) each = kFunction(each);
+  return x;
+}
+
+template <float (*kFunction)(float, float)>
+BERTH_KERNEL Lanes each_lane(Lanes a, Lanes b) {
+  for (int i = 0; i < Lanes::kWidth; ++i) a.lane[i] = kFunction(a.lane[i], b.lane[i]);
+  return a;
 }
 
 BERTH_KERNEL float add(float a, float b) { return a + b; }
@@ -54,7 +59,10 @@ BERTH_KERNEL Lanes abs(Lanes x) { return each_lane<kernels::abs>(x); }
 BERTH_KERNEL Lanes max(Lanes a, Lanes b) { return each_lane<kernels::max>(a, b); }
 BERTH_KERNEL Lanes min(Lanes a, Lanes b) { return each_lane<kernels::min>(a, b); }
 BERTH_KERNEL Lanes if_greater(Lanes a, Lanes b, Lanes then, Lanes otherwise) {
-  return each_lane<kernels::if_greater>(a, b, then, otherwise);
+  for (int i = 0; i < Lanes::kWidth; ++i) {
+    a.lane[i] = kernels::if_greater(a.lane[i], b.lane[i], then.lane[i], otherwise.lane[i]);
+  }
+  return a;
 }
 
 BERTH_KERNEL float sum_lanes(Lanes x) {

@@ -143,7 +143,8 @@ TEST(ReduceBodies, AddEachTermOnceInAnyThreadOrder) {
       for (int64_t i = 0; i < shape.rows * shape.cols; ++i) {
         expected[i % shape.cols] += x.at(i / shape.cols, i % shape.cols);
       }
-      const SumRows kernel{{shape.rows, shape.cols}, x.matrix(), out.buffer(), 1, false, true};
+      SumRows kernel{{shape.rows, shape.cols}, x.matrix(), out.buffer()};
+      kernel.accumulate = true;
       run_reduce(kernel, order, order == Order::kDescending);
       EXPECT_EQ(out.values(), expected) << shape.rows << " x " << shape.cols;
     }
