@@ -71,4 +71,6 @@ target_link_libraries(berth_cuda_parts PUBLIC berth fmt::fmt CUDA::cudart_static
 
 berth_backend_module(berth_cuda platform.cc)
 target_link_libraries(berth_cuda PRIVATE berth_cuda_parts)
-set_target_properties(berth_cuda PROPERTIES DRIVER_STUB ${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so)
+# For the tests.
+set_target_properties(berth_cuda PROPERTIES
+  DRIVER_STUB ${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so SHARED_RUNTIME ${CUDA_cudart_LIBRARY})

@@ -14,3 +14,8 @@ add_dependencies(cuda_test cuda_discover)
 target_compile_options(cuda_test PRIVATE -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 get_target_property(stub berth_cuda DRIVER_STUB)
 target_compile_definitions(cuda_test PRIVATE BERTH_DRIVER_STUB="${stub}")
+
+# The shared runtime comes first, so that the mock's definitions do not collide with the static one's.
+get_target_property(runtime berth_cuda SHARED_RUNTIME)
+berth_test(cuda_mock SOURCES mock_cards.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/platform.cc
+           LIBRARIES -Wl,--no-as-needed ${runtime} -Wl,--as-needed berth_cuda_parts -Wl,--wrap=cudnnBackendSetAttribute)

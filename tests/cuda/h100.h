@@ -1,0 +1,36 @@
+// An H100 as cuDNN describes one, which lets it plan without a GPU.
+#pragma once
+
+#include "conv_plans.h"
+
+namespace berth::kernels::cuda {
+
+inline constexpr std::string_view kH100 = R"({
+  "deviceName": "NVIDIA H100 80GB HBM3", "deviceVer": 900, "driverVer": 13000, "multiProcessorCount": 132,
+  "warpSize": 32, "totalGlobalMem": 85017493504, "l2CacheSize": 52428800, "smClockRateKHz": 1980000,
+  "memClockRateKHz": 2619000, "maxGridSize": [2147483647, 65535, 65535], "maxBlockSize": [1024, 1024, 64],
+  "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048, "maxCtasPerSM": 32, "regsPerBlock": 65536,
+  "maxRegistersPerSM": 65536, "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448,
+  "reservedSharedMemoryPerBlock": 1024, "supportCoopLaunch": 1, "isTccDriver": 0, "pciDeviceId": 0, "cudaDeviceId": 0
+})";
+
+inline const DnnDescriptor& described_h100() {
+  static const DnnDescriptor card = [] {
+    DnnDescriptor made(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+    made.set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, kH100.size(), kH100.data()).finalize();
+    return made;
+  }();
+  return card;
+}
+
+inline ConvPlans plan_for_h100(const PackedConv& conv) {
+  return plan_convolution(conv, [](DnnDescriptor& descriptor, cudnnBackendDescriptorType_t type) {
+    if (type == CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR) {
+      descriptor.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, described_h100());
+    } else if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
+      descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, described_h100());
+    }
+  });
+}
+
+}  // namespace berth::kernels::cuda

@@ -1,0 +1,400 @@
+// The platform and back end over two mock cards. The CUDA calls that need a GPU are defined here, and take the place of
+// NVIDIA's; descriptors and cuDNN's planning are the real ones. Nothing is computed.
+#include <cublasLt.h>
+#include <cuda.h>
+#include <fmt/core.h>
+#include <gmock/gmock.h>
+
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <thread>
+
+#include "conv_shapes.h"
+#include "entry_points.h"
+#include "geometry.h"
+#include "h100.h"
+
+// The types behind CUDA's handles.
+struct CUctx_st {
+  std::atomic<int> holders = 0;
+};
+struct CUstream_st {
+  CUcontext context;
+};
+struct cublasLtContext {
+  CUcontext context;
+};
+struct cudnnContext {
+  cudaStream_t stream = nullptr;
+};
+
+namespace {
+
+using namespace berth;
+using namespace berth::kernels;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::ThrowsMessage;
+
+constexpr size_t kGemmWorkspace = 4 << 20;
+
+CUctx_st cards[2];
+thread_local std::vector<CUcontext> context_stack;
+// What this thread has issued.
+thread_local std::vector<std::string> calls;
+// The last operands that it bound, which cuDNN does not give back.
+thread_local int64_t bound_ids[3];
+thread_local void* bound_data[3];
+std::map<const void*, std::string>& registered_functions() {
+  static std::map<const void*, std::string> names;
+  return names;
+}
+CUresult context_failure = CUDA_SUCCESS;
+cudaError_t launch_failure = cudaSuccess;
+const void* pinned = nullptr;
+
+CUcontext current() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+void issue(cudaStream_t stream, std::string call) {
+  ASSERT_NE(stream, nullptr) << call << " went to the default stream";
+  EXPECT_EQ(stream->context, current()) << call << " was issued with the wrong context current";
+  calls.push_back(std::move(call));
+}
+
+uintptr_t number(const void* address) { return reinterpret_cast<uintptr_t>(address); }
+
+const std::map<std::string_view, void*> kDriver = {
+    {"cuDeviceGet", reinterpret_cast<void*>(+[](CUdevice* device, int ordinal) {
+       *device = ordinal;
+       return CUDA_SUCCESS;
+     })},
+    {"cuDeviceCanAccessPeer", reinterpret_cast<void*>(+[](int* can, CUdevice from, CUdevice /*to*/) {
+       *can = from == 0 ? 1 : 0;
+       return CUDA_SUCCESS;
+     })},
+    {"cuDevicePrimaryCtxRetain", reinterpret_cast<void*>(+[](CUcontext* context, CUdevice device) {
+       if (context_failure == CUDA_SUCCESS) ++(*context = &cards[device])->holders;
+       return context_failure;
+     })},
+    {"cuDevicePrimaryCtxRelease", reinterpret_cast<void*>(+[](CUdevice device) {
+       --cards[device].holders;
+       return CUDA_SUCCESS;
+     })},
+    {"cuCtxPushCurrent", reinterpret_cast<void*>(+[](CUcontext context) {
+       context_stack.push_back(context);
+       return CUDA_SUCCESS;
+     })},
+    {"cuCtxPopCurrent", reinterpret_cast<void*>(+[](CUcontext* /*context*/) {
+       context_stack.pop_back();
+       return CUDA_SUCCESS;
+     })}};
+
+}  // namespace
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+// The code that nvcc generates calls this for each GPU function when the program starts.
+void __cudaRegisterFunction(void** /*module*/, const char* handle, char* /*device*/, const char* name, ...) {
+  registered_functions()[handle] = name;
+}
+
+#if CUDART_VERSION >= 12050
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
+#else
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** function,
+#endif
+                                             unsigned long long /*flags*/, cudaDriverEntryPointQueryResult* /*out*/) {
+  *function = kDriver.at(name);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 2;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int ordinal) {
+  std::strncpy(card->name, ordinal == 0 ? "NVIDIA H100" : "Tesla T4", sizeof card->name);
+  card->major = ordinal == 0 ? 9 : 7;
+  card->minor = ordinal == 0 ? 0 : 5;
+  card->pciBusID = 0x1A + ordinal;
+  card->totalGlobalMem = size_t{16} << 30;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
+  *value = ordinal == 0 ? 9 : 7;
+  return attribute == cudaDevAttrComputeCapabilityMajor ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  EXPECT_EQ(flags, cudaStreamNonBlocking);
+  *stream = new CUstream_st{current()};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  issue(stream, "destroy");
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  issue(stream, "wait");
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
+  attributes->type = address == pinned ? cudaMemoryTypeHost : cudaMemoryTypeUnregistered;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  issue(stream, kind == cudaMemcpyHostToDevice ? "upload" : "download");
+  std::memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t /*shared*/,
+                             cudaStream_t stream) {
+  // Threads find their place from the second argument, so it must agree with the launch.
+  const auto& geometry = *static_cast<const cuda::Geometry*>(arguments[1]);
+  EXPECT_EQ(std::tuple(grid.x, grid.y, block.x, block.y),
+            std::tuple(geometry.row_blocks, geometry.unit_blocks, geometry.tile_units, geometry.tile_rows));
+  for (const char* kind : {"empty", "map", "indexed", "partial_sums", "total_sums"}) {
+    const std::string mangled = fmt::format("{}{}", std::strlen(kind), kind);
+    if (registered_functions().at(function).find(mangled) != std::string::npos) issue(stream, kind);
+  }
+  return launch_failure;
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  *handle = new cublasLtContext{current()};
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+  EXPECT_EQ(handle->context, current());
+  delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+// There are two algorithms, and the better one needs workspace.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t /*operation*/,
+                                              cublasLtMatrixLayout_t /*a*/, cublasLtMatrixLayout_t /*b*/,
+                                              cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t /*d*/,
+                                              cublasLtMatmulPreference_t preference, int /*most*/,
+                                              cublasLtMatmulHeuristicResult_t* results, int* count) {
+  EXPECT_EQ(handle->context, current());
+  uint64_t limit = 0;
+  size_t written = 0;
+  results[0].state = cublasLtMatmulPreferenceGetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &limit,
+                                                          sizeof limit, &written);
+  results[0].algo.data[0] = results[0].workspaceSize = limit >= kGemmWorkspace ? kGemmWorkspace : 0;
+  *count = 1;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation, const void* alpha,
+                              const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
+                              cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algorithm, void* /*workspace*/, size_t workspace_bytes,
+                              cudaStream_t stream) {
+  size_t written = 0;
+  const auto matrix = [&](const void* data, cublasLtMatrixLayout_t layout) {
+    int64_t sizes[3] = {};
+    int64_t* size = sizes;
+    for (const auto name : {CUBLASLT_MATRIX_LAYOUT_ROWS, CUBLASLT_MATRIX_LAYOUT_COLS, CUBLASLT_MATRIX_LAYOUT_LD}) {
+      cublasLtMatrixLayoutGetAttribute(layout, name, size++, sizeof *size, &written);
+    }
+    return fmt::format("{:x}[{}x{}/{}]", number(data), sizes[0], sizes[1], sizes[2]);
+  };
+  const auto prime = [&](cublasLtMatmulDescAttributes_t name) {
+    int32_t value = 0;
+    cublasLtMatmulDescGetAttribute(operation, name, &value, sizeof value, &written);
+    return value == CUBLAS_OP_T ? "'" : "";
+  };
+  EXPECT_EQ(workspace_bytes, algorithm->data[0]);
+  issue(stream, fmt::format("{} = {} {}{} {}{} + {} {} in {}", matrix(d, d_layout), *static_cast<const float*>(alpha),
+                            matrix(a, a_layout), prime(CUBLASLT_MATMUL_DESC_TRANSA), matrix(b, b_layout),
+                            prime(CUBLASLT_MATMUL_DESC_TRANSB), *static_cast<const float*>(beta), matrix(c, c_layout),
+                            workspace_bytes));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnCreate(cudnnHandle_t* handle) {
+  *handle = new cudnnContext;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnDestroy(cudnnHandle_t handle) {
+  EXPECT_EQ(handle->stream->context, current());
+  delete handle;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnSetStream(cudnnHandle_t handle, cudaStream_t stream) {
+  handle->stream = stream;
+  return CUDNN_STATUS_SUCCESS;
+}
+
+decltype(cudnnBackendSetAttribute) __real_cudnnBackendSetAttribute;
+
+// Where the back end gives a handle, cuDNN gets the described card.
+cudnnStatus_t __wrap_cudnnBackendSetAttribute(cudnnBackendDescriptor_t descriptor, cudnnBackendAttributeName_t name,
+                                              cudnnBackendAttributeType_t type, int64_t count, const void* values) {
+  const auto describe_card = [&](cudnnBackendAttributeName_t attribute) {
+    cudnnBackendDescriptor_t card = cuda::described_h100().get();
+    return __real_cudnnBackendSetAttribute(descriptor, attribute, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &card);
+  };
+  if (name == CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS) std::memcpy(bound_ids, values, sizeof bound_ids);
+  if (name == CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS) std::memcpy(bound_data, values, sizeof bound_data);
+  if (name == CUDNN_ATTR_OPERATIONGRAPH_HANDLE) return CUDNN_STATUS_SUCCESS;
+  if (name == CUDNN_ATTR_EXECUTION_PLAN_HANDLE) return describe_card(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP);
+  if (name == CUDNN_ATTR_ENGINEHEUR_MODE) describe_card(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP);
+  return __real_cudnnBackendSetAttribute(descriptor, name, type, count, values);
+}
+
+cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t /*plan*/,
+                                  cudnnBackendDescriptor_t pack) {
+  int64_t count = 0;
+  void* workspace = nullptr;
+  cudnnBackendGetAttribute(pack, CUDNN_ATTR_VARIANT_PACK_WORKSPACE, CUDNN_TYPE_VOID_PTR, 1, &count, &workspace);
+  std::string call;
+  for (int i = 0; i < 3; ++i) call += fmt::format("{}={:x} ", static_cast<char>(bound_ids[i]), number(bound_data[i]));
+  issue(handle->stream, fmt::format("{}workspace={:x}", call, number(workspace)));
+  return CUDNN_STATUS_SUCCESS;
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+namespace {
+
+Buffer at(uintptr_t address, DType dtype = DType::kBFloat16) { return {reinterpret_cast<void*>(address), dtype}; }
+
+// Returns the calls that a kernel turns into.
+std::vector<std::string> launch(Backend& backend, const Kernel& kernel, size_t ScratchNeed::*size) {
+  const ScratchNeed need = backend.scratch_need(kernel);
+  calls.clear();
+  backend.launch(kernel, {need.*size == 0 ? nullptr : reinterpret_cast<std::byte*>(0xF0000000), need.*size});
+  return calls;
+}
+
+const Matmul kProduct{5, 3, 7, {at(0xA00), 8}, {at(0xB00), 9}, {at(0xC00), 4}, false, true, true};
+
+ConvForward sliced_convolution(int batch) {
+  const ConvAxis axis = cuda::conv_axis(8, 3, 1, 1);
+  static const float bias[32] = {};
+  return {{batch, 16, 32, 1, axis, axis}, {at(0xA00), 48}, at(0xB00), bias, {at(0xC00), 32}};
+}
+
+class MockCards : public testing::Test {
+ protected:
+  ~MockCards() override {
+    EXPECT_THAT(context_stack, IsEmpty());
+    EXPECT_EQ(cards[0].holders + cards[1].holders, 0);
+    context_failure = CUDA_SUCCESS;
+    launch_failure = cudaSuccess;
+  }
+
+  const std::unique_ptr<Platform> platform_{berth_platform_1()};
+};
+
+template <class... K>
+void expect_compiled(TypeList<K...> /*kernels*/) {
+  for (const cuda::EntryPoints& functions : {cuda::entry_points(K())...}) {
+    EXPECT_TRUE(registered_functions().contains(functions.first));
+    EXPECT_TRUE(functions.second == nullptr || registered_functions().contains(functions.second));
+  }
+}
+
+TEST_F(MockCards, EverySharedKernelIsInTheModule) { expect_compiled(SharedKernels()); }
+
+TEST_F(MockCards, DiscoveryCreatesNoContext) {
+  context_failure = CUDA_ERROR_UNKNOWN;
+  const std::vector<PhysicalDevice> devices = platform_->discover();
+  ASSERT_EQ(devices.size(), 2U);
+  EXPECT_EQ(devices[1].description, "device: 1, name: Tesla T4, pci bus id: 0000:1b:00.0, compute capability: 7.5");
+  EXPECT_EQ(devices[1].total_memory, size_t{16} << 30);
+  EXPECT_THAT(devices[0].peers, ElementsAre(1));
+  EXPECT_THAT(devices[1].peers, IsEmpty());
+}
+
+TEST_F(MockCards, OpeningProvesTheCard) {
+  calls.clear();
+  EXPECT_EQ(platform_->open(0)->fast_dtype(), DType::kBFloat16);
+  EXPECT_THAT(calls, ElementsAre("empty", "wait", "wait", "destroy"));
+  EXPECT_EQ(platform_->open(1)->fast_dtype(), DType::kFloat16);
+
+  EXPECT_THAT([&] { platform_->open(2); }, ThrowsMessage<DeviceError>(HasSubstr("from 0 to 1")));
+  launch_failure = cudaErrorNoKernelImageForDevice;
+  EXPECT_THAT([&] { platform_->open(1); },
+              ThrowsMessage<DeviceError>(AllOf(HasSubstr("capability: 7.5"), HasSubstr("CMAKE_CUDA_ARCHITECTURES"))));
+  context_failure = CUDA_ERROR_DEVICE_UNAVAILABLE;
+  EXPECT_THAT([&] { platform_->open(1); }, ThrowsMessage<DeviceError>(HasSubstr("exclusive mode")));
+}
+
+TEST_F(MockCards, CopiesWaitOnlyWhenTheyMust) {
+  const auto backend = platform_->open(0);
+  int values[] = {1, 2, 3, 0};
+  pinned = &values[1];
+  calls.clear();
+  backend->upload(&values[3], &values[0], sizeof(int));
+  backend->upload(&values[3], &values[1], sizeof(int));
+  backend->download(&values[2], &values[3], sizeof(int));
+  EXPECT_THAT(calls, ElementsAre("upload", "upload", "wait", "download", "wait"));
+  EXPECT_THAT(values, ElementsAre(1, 2, 2, 2));
+}
+
+TEST_F(MockCards, SharedKernelsLaunchByKind) {
+  const auto backend = platform_->open(0);
+  EXPECT_THAT(launch(*backend, Upsample{{900, 4100}}, &ScratchNeed::least), ElementsAre("map"));
+  EXPECT_THAT(launch(*backend, Upsample{{0, 16}}, &ScratchNeed::least), IsEmpty());
+  EXPECT_THAT(launch(*backend, NormFromRunning{{70}}, &ScratchNeed::least), ElementsAre("indexed"));
+  EXPECT_THAT(launch(*backend, SumRows{{900, 16}}, &ScratchNeed::least), ElementsAre("partial_sums", "total_sums"));
+  EXPECT_THAT(launch(*backend, SumRows{{0, 16}}, &ScratchNeed::least), ElementsAre("total_sums"));
+  EXPECT_THROW(backend->launch(SumRows{{900, 16}}, {}), InvalidArgument);
+}
+
+TEST_F(MockCards, AProductTakesTheAlgorithmThatItsScratchAllows) {
+  const auto backend = platform_->open(0);
+  const std::string product = "c00[3x5/4] = 1 b00[7x3/9]' a00[7x5/8] + 1 c00[3x5/4] in ";
+  EXPECT_THAT(launch(*backend, kProduct, &ScratchNeed::wanted), ElementsAre(product + "4194304"));
+  EXPECT_THAT(launch(*backend, kProduct, &ScratchNeed::least), ElementsAre(product + "0"));
+}
+
+TEST_F(MockCards, AConvolutionsWorkspaceFollowsItsCopies) {
+  EXPECT_THAT(launch(*platform_->open(0), sliced_convolution(1), &ScratchNeed::wanted),
+              ElementsAre("map", "x=f0000000 w=b00 y=c00 workspace=f0000800", "map"));
+}
+
+TEST_F(MockCards, APackedConvolutionRunsInPlace) {
+  const ConvAxis axis = cuda::conv_axis(640, 3, 2, 1);
+  const auto backend = platform_->open(0);
+  const ConvForward kernel{{16, 3, 16, 1, axis, axis}, {at(0xA00), 3}, at(0xB00), nullptr, {at(0xC00), 16}};
+  EXPECT_THAT(launch(*backend, kernel, &ScratchNeed::least), ElementsAre(testing::StartsWith("x=a00 w=b00 y=c00")));
+}
+
+// Every mock call checks that its own card's context is current.
+TEST_F(MockCards, AnyThreadUsesAnyCardAndKeepsItsOwnContext) {
+  const std::unique_ptr<Backend> backends[] = {platform_->open(0), platform_->open(1)};
+  const auto work = [&](CUcontext own) {
+    if (own != nullptr) context_stack.push_back(own);
+    for (int i = 0; i < 20; ++i) {
+      EXPECT_EQ(launch(*backends[i % 2], kProduct, &ScratchNeed::wanted).size(), 1U);
+      EXPECT_EQ(launch(*backends[i % 2], sliced_convolution(1 + i / 4), &ScratchNeed::wanted).size(), 3U);
+      backends[i % 2]->synchronize();
+      EXPECT_EQ(current(), own);
+    }
+  };
+  const std::jthread threads[] = {std::jthread(work, nullptr), std::jthread(work, &cards[0]),
+                                  std::jthread(work, &cards[1])};
+}
+
+}  // namespace
