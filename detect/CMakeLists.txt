@@ -17,5 +17,6 @@ target_link_libraries(berth_detect
   PRIVATE fmt::fmt Threads::Threads JPEG::JPEG PNG::PNG yaml-cpp PkgConfig::DETECT_LIBRARIES)
 
 set_property(SOURCE draw.cc PROPERTY COMPILE_DEFINITIONS BERTH_FONT="${BERTH_FONT}")
-# The pixel loops vectorise only at -O3, and only if a comparison may run where the source would skip it.
-set_property(SOURCE compose.cc resize.cc PROPERTY COMPILE_OPTIONS -O3 -fno-trapping-math -ffp-contract=off)
+# The pixel loops vectorise well only with these. Their values are always finite.
+set_property(SOURCE compose.cc resize.cc PROPERTY COMPILE_OPTIONS
+  -O3 -ffinite-math-only -fno-signed-zeros -fno-trapping-math -ffp-contract=off)

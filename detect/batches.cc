@@ -15,8 +15,9 @@ namespace {
 constexpr int64_t kMosaicWindow = 128;
 constexpr int kMaxBatchSize = 1 << 16;
 
-void require_range(std::string_view name, int value, int limit) {
-  if (value < 1 || value > limit) throw InvalidArgument(fmt::format("{} is {}, expected 1 to {}", name, value, limit));
+void require_range(std::string_view name, int value, int low, int high) {
+  if (value < low || value > high)
+    throw InvalidArgument(fmt::format("{} is {}, expected {} to {}", name, value, low, high));
 }
 
 int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
@@ -56,7 +57,7 @@ class ImageSlots {
 class ImageCache {
  public:
   ImageCache(std::vector<LabelledImage> images, int imgsz, int64_t budget) : images_(std::move(images)), imgsz_(imgsz) {
-    require_range("imgsz", imgsz, kMaxImgsz);
+    require_range("imgsz", imgsz, 1, kMaxImgsz);
     int64_t bytes = 0;
     for (int64_t i = 0; i < size(); ++i) bytes += scaled_size(i).pixels() * 3;
     if (bytes <= budget) slots_ = ImageSlots(size());
@@ -101,9 +102,11 @@ class Epoch {
                         .height = side,
                         .width = side,
                         .offsets = {0}};
-    batch.pixels.resize(batch.size * sample_bytes);
+    batch.pixels.reserve(batch.size * sample_bytes);
     for (int i = 0; i < batch.size; ++i) {
-      for (const Label& label : sample(first + i, std::span(batch.pixels).subspan(i * sample_bytes, sample_bytes))) {
+      // A sample at a time, so that its zeros are still in the processor's cache when they are overwritten.
+      batch.pixels.resize((i + 1) * sample_bytes);
+      for (const Label& label : sample(first + i, std::span(batch.pixels).last(sample_bytes))) {
         batch.boxes.insert(batch.boxes.end(), {label.box.x0, label.box.y0, label.box.x1, label.box.y1});
         batch.classes.push_back(label.class_id);
       }
@@ -138,12 +141,16 @@ class Epoch {
   ImageSlots recent_;  // By position: the window, and the batches under way.
 };
 
-EvaluationBatch evaluation_batch(ImageCache& cache, std::span<const int64_t> indices, int stride) {
+EvaluationBatch evaluation_batch(ImageCache& cache, std::span<const int64_t> indices,
+                                 const EvaluationDataOptions& options) {
+  const auto padded = [&](int length) {
+    return static_cast<int>(divide_up(length + options.margin, options.stride)) * options.stride;
+  };
   EvaluationBatch batch{.size = static_cast<int>(indices.size()), .indices = {indices.begin(), indices.end()}};
   for (const int64_t index : indices) {
     const ImageSize scaled = cache.scaled_size(index);
-    batch.height = std::max<int>(batch.height, divide_up(scaled.height, stride) * stride);
-    batch.width = std::max<int>(batch.width, divide_up(scaled.width, stride) * stride);
+    batch.height = std::max(batch.height, padded(scaled.height));
+    batch.width = std::max(batch.width, padded(scaled.width));
   }
   const ImageSize canvas{batch.width, batch.height};
   batch.pixels.reserve(batch.size * canvas.pixels() * 3);
@@ -168,7 +175,7 @@ int64_t TrainingData::size() const { return images_->size(); }
 bool TrainingData::cached() const { return images_->keeps_all(); }
 
 Loader<TrainingBatch> TrainingData::epoch(const EpochOptions& options) const {
-  require_range("the batch size", options.batch_size, kMaxBatchSize);
+  require_range("the batch size", options.batch_size, 1, kMaxBatchSize);
   const LoaderOptions loading{.workers = options.workers};
   const auto epoch = std::make_shared<Epoch>(images_, augment_, options, loading.depth());
   return {divide_up(size(), options.batch_size), [epoch](int64_t number) { return epoch->batch(number); }, loading};
@@ -176,8 +183,9 @@ Loader<TrainingBatch> TrainingData::epoch(const EpochOptions& options) const {
 
 EvaluationData::EvaluationData(std::vector<LabelledImage> images, const EvaluationDataOptions& options)
     : images_(std::make_shared<ImageCache>(std::move(images), options.imgsz, options.cache_bytes)), options_(options) {
-  require_range("the batch size", options.batch_size, kMaxBatchSize);
-  require_range("the stride", options.stride, kMaxImgsz);
+  require_range("the batch size", options.batch_size, 1, kMaxBatchSize);
+  require_range("the stride", options.stride, 1, kMaxImgsz);
+  require_range("the margin", options.margin, 0, kMaxImgsz);
 }
 
 const std::vector<LabelledImage>& EvaluationData::images() const { return images_->images(); }
@@ -189,7 +197,7 @@ Loader<EvaluationBatch> EvaluationData::batches(int workers) const {
   std::stable_sort(order.begin(), order.end(), [&](int64_t a, int64_t b) { return aspect(a) < aspect(b); });
   auto make = [cache = images_, order = std::move(order), options = options_](int64_t number) {
     const auto rest = std::span(order).subspan(number * options.batch_size);
-    return evaluation_batch(*cache, rest.first(std::min<size_t>(rest.size(), options.batch_size)), options.stride);
+    return evaluation_batch(*cache, rest.first(std::min<size_t>(rest.size(), options.batch_size)), options);
   };
   return {divide_up(images_->size(), options_.batch_size), std::move(make), {.workers = workers}};
 }

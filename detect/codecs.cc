@@ -230,6 +230,7 @@ DecodedImage decode_bmp(std::string_view bytes) {
     throw Error("its header is damaged, or it is a compressed BMP");
   }
   const ImageSize size = checked_size(width, std::abs(int64_t{height}));
+  if (size.pixels() > 8 * std::ssize(bytes)) throw Error(kCutShort);
 
   // stb reads zeros past the end without a word, so the callbacks watch for it.
   struct Stream {

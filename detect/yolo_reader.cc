@@ -47,32 +47,49 @@ std::string indent_with_spaces(std::string_view text) {
   return spaced;
 }
 
-// Where a path that someone wrote down may be on this machine, best first: as written, under each base, and then
-// without its leading folders. Those are dropped if they end in ".." or in the base's own name, or if the path is
-// `foreign`, which an absolute one always is. A bare "images" would then be every split at once, and is never tried.
-std::vector<fs::path> places_of(std::string written, const std::vector<fs::path>& bases, bool foreign) {
+struct Search {
+  bool found = false;
+  std::vector<fs::path> tried;
+
+  // If none was found, the path as it was written.
+  const fs::path& place() const { return found ? tried.back() : tried.front(); }
+  std::string listing() const {
+    std::string lines;
+    for (const fs::path& path : tried) lines += "\n  " + path.string();
+    return lines;
+  }
+};
+
+// Looks for a path that someone wrote down: as written, under each base, and then without its leading folders. Those
+// are dropped if they end in ".." or in the base's own name, or if the path is `foreign`, which an absolute one always
+// is. A bare "images" would then be every split at once, and is not tried.
+Search search(std::string written, const std::vector<fs::path>& bases, bool foreign, bool (*accept)(const fs::path&)) {
   std::replace(written.begin(), written.end(), '\\', '/');
-  const std::vector<std::string_view> parts = split_text(written, "/");
   foreign = foreign || written.starts_with('/') || written.starts_with('~') || written.find(":/") == 1;
-  std::vector<fs::path> places;
-  const auto add = [&](const fs::path& place) {
-    fs::path normal = place.lexically_normal();
-    if (!normal.has_filename()) normal = normal.parent_path();
-    if (std::find(places.begin(), places.end(), normal) == places.end()) places.push_back(std::move(normal));
+  Search result;
+  const auto attempt = [&](const fs::path& path) {
+    fs::path place = path.lexically_normal();
+    if (!place.has_filename()) place = place.parent_path();
+    if (std::find(result.tried.begin(), result.tried.end(), place) != result.tried.end()) return false;
+    return result.found = accept(result.tried.emplace_back(std::move(place)));
   };
-  for (const fs::path& base : bases) add(base / written);
+  for (const fs::path& base : bases) {
+    if (attempt(base / written)) return result;
+  }
+  const std::vector<std::string_view> parts = split_text(written, "/");
   for (size_t first = 1; first < parts.size(); ++first) {
+    const std::string_view dropped = parts[first - 1];
     const std::string_view rest = std::string_view(written).substr(parts[first].data() - written.data());
     const bool bare_images = first + 1 == parts.size() && lowercase(std::string(parts[first])) == "images";
     for (const fs::path& base : bases) {
-      const std::string_view last = parts[first - 1];
-      if (last == ".." || last == base.filename().native() || (foreign && !bare_images)) add(base / rest);
+      const bool allowed = dropped == ".." || dropped == base.filename().native() || (foreign && !bare_images);
+      if (allowed && attempt(base / rest)) return result;
     }
   }
-  return places;
+  return result;
 }
 
-// One that is not found is kept as written, so that it is reported with the other images that cannot be read.
+// One that is not found stays in the list, so that it is reported with the other images that cannot be read.
 std::vector<fs::path> read_image_list(const fs::path& list, std::vector<fs::path> bases) {
   bases.insert(bases.begin(), list.parent_path());
   const std::string text = read_text(list, kMaxListBytes);
@@ -83,13 +100,10 @@ std::vector<fs::path> read_image_list(const fs::path& list, std::vector<fs::path
     const size_t begin = line.find_first_not_of(" \t");
     if (begin == std::string_view::npos) continue;
     line = line.substr(begin, line.find_last_not_of(" \t") + 1 - begin);
-    const std::vector<fs::path> places = places_of(std::string(line), bases, true);
-    const auto found = std::find_if(places.begin(), places.end(), is_file);
-    found_any = found_any || found != places.end();
-    if (images.empty()) {
-      for (const fs::path& place : places) first_tried += "\n  " + place.string();
-    }
-    images.push_back(found != places.end() ? *found : places.front());
+    const Search image = search(std::string(line), bases, true, is_file);
+    found_any = found_any || image.found;
+    if (images.empty()) first_tried = image.listing();
+    images.push_back(image.place());
   }
   if (!images.empty() && !found_any) {
     throw SplitNotFound(fmt::format("{}: none of its {} images was found. For the first, these were tried:{}",
@@ -98,17 +112,22 @@ std::vector<fs::path> read_image_list(const fs::path& list, std::vector<fs::path
   return images;
 }
 
+YAML::Node load_yaml(const fs::path& path) {
+  const std::string text = read_text(path, kMaxYamlBytes);
+  try {
+    return YAML::Load(indent_with_spaces(text));
+  } catch (const YAML::Exception& error) {
+    const bool odd_spaces = text.find('\t') != std::string::npos || text.find("\u00A0") != std::string::npos;
+    throw FileError(fmt::format("{}:{}: is not valid YAML: {}{}", path.string(), error.mark.line + 1, error.msg,
+                                odd_spaces ? ". It has tabs or no-break spaces; use plain spaces" : ""));
+  }
+}
+
 class YoloReader : public DatasetReader {
  public:
   explicit YoloReader(const fs::path& yaml) {
-    const std::string text = indent_with_spaces(read_text(yaml, kMaxYamlBytes));
+    const YAML::Node root = load_yaml(yaml);
     source_ = fs::canonical(fs::absolute(yaml).parent_path()) / yaml.filename();
-    YAML::Node root;
-    try {
-      root = YAML::Load(text);
-    } catch (const YAML::Exception& error) {
-      throw FileError(fmt::format("{}:{}: is not valid YAML: {}", source_.string(), error.mark.line + 1, error.msg));
-    }
     if (!root.IsMap())
       throw FileError(source_.string() + ": is not a data.yaml, with keys such as train, val and names");
     for (const auto& entry : root) {
@@ -189,8 +208,10 @@ class YoloReader : public DatasetReader {
     for (const auto& entry : *names) {
       const int id = names->IsMap() ? number_of(entry.first, "a class id", 0, kMaxClasses) : std::ssize(by_id);
       const YAML::Node name = names->IsMap() ? entry.second : YAML::Node(entry);
-      if (!by_id.emplace(id, text_of(name, "a class name")).second)
-        fail(name, fmt::format("class {} is given twice", id));
+      const YAML::Node& where = names->IsMap() ? entry.first : name;
+      if (!name.IsScalar())
+        fail(where, fmt::format("class {} needs a name; put an odd one, such as null, in quotes", id));
+      if (!by_id.emplace(id, name.Scalar()).second) fail(where, fmt::format("class {} is given twice", id));
     }
     for (auto& [id, name] : by_id) {
       if (id != std::ssize(classes_)) {
@@ -216,9 +237,7 @@ class YoloReader : public DatasetReader {
     bases_ = {source_.parent_path()};
     const YAML::Node* path = find("path");
     if (path == nullptr) return;
-    const std::vector<fs::path> places = places_of(text_of(*path, "path"), bases_, false);
-    const auto found = std::find_if(places.begin(), places.end(), is_folder);
-    bases_.insert(bases_.begin(), found != places.end() ? *found : places.front());
+    bases_.insert(bases_.begin(), search(text_of(*path, "path"), bases_, false, is_folder).place());
   }
 
   std::vector<YAML::Node> entries(Split split) const {
@@ -229,13 +248,11 @@ class YoloReader : public DatasetReader {
   }
 
   fs::path locate(const YAML::Node& entry, Split split) const {
-    std::string tried;
-    for (fs::path& place : places_of(text_of(entry, to_string(split)), bases_, false)) {
-      if (is_folder(place) || is_file(place)) return std::move(place);
-      tried += "\n  " + place.string();
-    }
+    const Search images = search(text_of(entry, to_string(split)), bases_, false,
+                                 [](const fs::path& place) { return is_folder(place) || is_file(place); });
+    if (images.found) return images.place();
     throw SplitNotFound(
-        at(entry, fmt::format("the {} split was not found. These were tried:{}", to_string(split), tried)));
+        at(entry, fmt::format("the {} split was not found. These were tried:{}", to_string(split), images.listing())));
   }
 
   fs::path source_;

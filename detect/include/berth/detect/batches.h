@@ -70,7 +70,8 @@ struct EvaluationBatch {
 struct EvaluationDataOptions {
   int imgsz = 640;
   int batch_size = 16;
-  int stride = 32;                           // A batch's height and width are multiples of this.
+  int stride = 32;  // A batch's height and width are multiples of this.
+  int margin = 0;   // Pixels added to both before rounding up. Ultralytics validates with 16, and predicts with 0.
   int64_t cache_bytes = kDefaultCacheBytes;  // 0 suits a single pass.
 };
 
