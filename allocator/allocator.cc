@@ -3,10 +3,13 @@
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <mutex>
+#include <utility>
 
 #include "explain.h"
 #include "pool.h"
+#include "trace_writer.h"
 
 namespace berth {
 
@@ -28,6 +31,7 @@ struct Allocator::State {
   template <Chunk* (allocator::Pool::*Take)(size_t, uint16_t) = &allocator::Pool::take>
   Block allocate(size_t bytes, MemoryUse use, Stream stream) {
     if (bytes > stats.limit) return {};
+    if (watched) prepare_trace();
     const size_t size = allocator::round_up(bytes, kAlignment);
     Chunk* chunk = (pool.*Take)(size, pool.stream_index(stream));
     if (chunk == nullptr) return {};
@@ -39,7 +43,7 @@ struct Allocator::State {
     stats.peak_reserved = std::max(stats.peak_reserved, stats.reserved);
     stats.largest_allocation = std::max(stats.largest_allocation, size);
     ++stats.allocations;
-    if (pool.capturing()) note_for_open_pins(*chunk);
+    if (watched) note_allocation(*chunk, bytes);
 
     void* data = reinterpret_cast<void*>(chunk->address);
     if (poison) ASAN_UNPOISON_MEMORY_REGION(data, bytes);
@@ -50,17 +54,42 @@ struct Allocator::State {
     auto* chunk = static_cast<Chunk*>(block.handle);
     stats.in_use -= chunk->size;
     stats.in_use_by[static_cast<size_t>(chunk->use)] -= chunk->size;
-    if (pool.capturing()) note_for_open_pins(*chunk);
+    if (watched) note_free(*chunk);
     if (poison) ASAN_POISON_MEMORY_REGION(block.data, chunk->size);
     return chunk;
   }
 
-  [[noreturn]] void fail(size_t bytes, MemoryUse use) {
+  [[noreturn, gnu::noinline]] void fail(size_t bytes, MemoryUse use) {
     stats.outside = pool.source().outside_bytes();
-    throw OutOfMemory(allocator::explain_failure(pool, stats, options.name, bytes, use));
+    if (trace) trace->flush();
+    std::string report = allocator::explain_failure(pool, stats, options.name, bytes, use);
+    if (const char* wanted = std::getenv("BERTH_MEMORY_DUMP"); wanted != nullptr && std::string_view(wanted) == "1") {
+      report += "\n" + allocator::dump(pool, stats, options.name);
+    }
+    throw OutOfMemory(report);
   }
 
-  [[gnu::noinline]] void note_for_open_pins(const Chunk& chunk) {
+  // Throws before the request has changed anything. A trace that cannot be written is reported once, and dropped.
+  [[gnu::noinline]] void prepare_trace() {
+    if (!std::exchange(trace_opened, true)) trace = allocator::TraceWriter::open(options);
+    if (auto writer = std::move(trace)) {
+      writer->check();
+      trace = std::move(writer);
+    }
+    watched = trace != nullptr || pool.capturing();
+  }
+
+  [[gnu::noinline]] void note_allocation(const Chunk& chunk, size_t bytes) {
+    note_for_open_pins(chunk);
+    if (trace) trace->allocated(chunk, bytes);
+  }
+
+  [[gnu::noinline]] void note_free(const Chunk& chunk) {
+    note_for_open_pins(chunk);
+    if (trace) trace->freed(chunk);
+  }
+
+  void note_for_open_pins(const Chunk& chunk) {
     for (auto& [owner, pin] : pins) {
       if (pin.open && pin.stream == chunk.stream) pin.intervals.push_back({chunk.address, chunk.end()});
     }
@@ -81,7 +110,10 @@ struct Allocator::State {
   AllocatorStats stats;
   allocator::Pool pool;
   AllocatorOptions options;
-  bool poison;  // Under AddressSanitizer, every byte that was not asked for is out of bounds.
+  bool poison;          // Under AddressSanitizer, every byte that was not asked for is out of bounds.
+  bool watched = true;  // False only if there is certainly no trace and no open pin.
+  bool trace_opened = false;
+  std::unique_ptr<allocator::TraceWriter> trace;
   std::map<const Pin*, PinState> pins;
 };
 
@@ -159,6 +191,7 @@ Pin::Pin(Allocator& allocator, Stream stream) : state_(*allocator.state_) {
   const std::lock_guard lock(state_.mutex);
   state_.pins[this] = {.stream = state_.pool.stream_index(stream)};
   state_.pool.set_capturing(true);
+  state_.watched = true;
 }
 
 Pin::~Pin() {

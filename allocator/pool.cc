@@ -11,7 +11,6 @@ namespace {
 constexpr size_t kAll = SIZE_MAX;
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kLargestLimit = Bins::kLargestChunk / 8;
-constexpr size_t kMostStreams = 1024;
 // Remapping leaves holes, so a range is larger than the limit. Another is reserved if it still runs out.
 constexpr size_t kAddressesPerByte = 4;
 

@@ -16,6 +16,8 @@ struct Interval {
 // limit less stats.outside.
 class Pool {
  public:
+  static constexpr size_t kMostStreams = 1024;
+
   // Keeps the fields of `stats` that concern pages.
   Pool(std::unique_ptr<MemorySource> source, const AllocatorOptions& options, AllocatorStats& stats);
   ~Pool();

@@ -33,6 +33,9 @@ struct AllocatorOptions {
   size_t limit = 0;
   // If false, the whole limit is mapped at first use.
   bool allow_growth = true;
+  // A new file that records every request from the first on, or empty for none. If unset, and BERTH_MEMORY_TRACE_DIR
+  // names a folder, the file is made there.
+  std::optional<std::string> trace_file;
 };
 
 // Sizes are in bytes, with blocks rounded up to Allocator::kAlignment.
@@ -51,7 +54,8 @@ struct AllocatorStats {
   uint64_t remaps = 0;  // Requests for which free pages had to move.
 };
 
-// The allocator is still usable afterwards, and every live block is as it was.
+// The allocator is still usable afterwards, and every live block is as it was. With BERTH_MEMORY_DUMP=1 the message
+// ends with Allocator::dump.
 class OutOfMemory : public Error {
  public:
   using Error::Error;
