@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "explain.h"
+#include "lock.h"
 #include "pool.h"
 #include "trace_writer.h"
 
@@ -40,7 +41,6 @@ struct Allocator::State {
     stats.in_use += size;
     stats.in_use_by[static_cast<size_t>(use)] += size;
     stats.peak_in_use = std::max(stats.peak_in_use, stats.in_use);
-    stats.peak_reserved = std::max(stats.peak_reserved, stats.reserved);
     stats.largest_allocation = std::max(stats.largest_allocation, size);
     ++stats.allocations;
     if (watched) note_allocation(*chunk, bytes);
@@ -106,7 +106,7 @@ struct Allocator::State {
     pool.set_pinned(std::move(intervals));
   }
 
-  std::mutex mutex;
+  allocator::Lock mutex;
   AllocatorStats stats;
   allocator::Pool pool;
   AllocatorOptions options;

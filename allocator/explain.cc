@@ -83,7 +83,8 @@ std::string verdict(const Pool& pool, const AllocatorStats& stats, const Occupan
         "the limit is too low: this point needs {}, which is {} more. Raise the memory limit or fraction, or {}",
         format_bytes(needed), format_bytes(needed - stats.limit), shrink);
   }
-  if (pool.refused() && !device.neighbours.empty()) {
+  // A display server's few megabytes are not the cause.
+  if (pool.refused() && !device.neighbours.empty() && device.neighbours[0].bytes >= std::min(bytes, capacity / 100)) {
     return fmt::format("{} holds {} that this process was allowed to use. Stop it, choose another device, or {}",
                        describe(device.neighbours[0]), format_bytes(device.neighbours[0].bytes), shrink);
   }

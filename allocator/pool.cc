@@ -40,14 +40,13 @@ Pool::Pool(std::unique_ptr<MemorySource> source, const AllocatorOptions& options
     : stats_(stats), source_(std::move(source)), allow_growth_(options.allow_growth) {
   if (source_ == nullptr) throw InvalidArgument("Allocator: the memory source is null");
   const auto [granularity, largest_mapping] = source_->paging();
-  if (!std::has_single_bit(granularity) || !std::has_single_bit(largest_mapping) ||
-      granularity < Allocator::kAlignment || largest_mapping < granularity) {
+  if (!std::has_single_bit(granularity) || granularity < Allocator::kAlignment || std::popcount(largest_mapping) > 1) {
     throw InvalidArgument(fmt::format("Allocator: mappings of {} to {} bytes; expected powers of two from 256 upwards",
                                       granularity, largest_mapping));
   }
   stats_.limit = std::min({options.limit > 0 ? options.limit : kAll, source_->capacity(), kLargestLimit});
-  // Huge pages, unless the limit is so small that rounding to them would cost 1% of it.
-  page_ = std::max(granularity, std::min({std::bit_floor(stats_.limit / 128), kHugePage, largest_mapping}));
+  // A partly used page cannot move, so a small limit gets small pages where the source has them.
+  page_ = std::max(granularity, std::min(std::bit_floor(stats_.limit / 2048), kHugePage));
   find_or_add(Stream::kDefault);
 }
 
@@ -83,7 +82,7 @@ Chunk* Pool::make_room(size_t size, uint16_t stream) {
   if (Chunk* chunk = find(size, stream, kProbes)) return chunk;
 
   refused_ = false;
-  stats_.outside = source_->outside_bytes();
+  enforce_limit();
   if (!allow_growth_ && !mapped_whole_limit_) {
     map_whole_limit(stream);
     if (Chunk* chunk = find(size, stream, kProbes)) return chunk;
@@ -108,7 +107,7 @@ Chunk* Pool::make_room(size_t size, uint16_t stream) {
 
 Chunk* Pool::take_plain(size_t size, uint16_t stream) {
   refused_ = false;
-  stats_.outside = source_->outside_bytes();
+  enforce_limit();
   const size_t cost = round_up(size, page_);
   if (cost > room()) {
     if (capturing_) return nullptr;
@@ -198,9 +197,8 @@ void Pool::release_free_pages() {
 }
 
 void Pool::enforce_limit() {
-  if (capturing_) return;
   stats_.outside = source_->outside_bytes();
-  if (stats_.reserved + stats_.outside <= stats_.limit) return;
+  if (capturing_ || stats_.reserved + stats_.outside <= stats_.limit) return;
   settle(0);
   release(free_mappings(stats_.reserved + stats_.outside - stats_.limit, {}));
 }
@@ -209,7 +207,12 @@ size_t Pool::room() const { return (stats_.limit - std::min(stats_.limit, stats_
 
 // A mapping's cost hardly depends on its size, so it grows with the pool, but stays under 0.4% of it.
 size_t Pool::mapping_size() const {
-  return std::clamp(std::bit_floor(stats_.reserved / 256), page_, source_->paging().largest_mapping);
+  return std::max(page_, std::min(std::bit_floor(stats_.reserved / 256), source_->paging().largest_mapping));
+}
+
+// The host backs memory with a huge page only if all of it is mapped before the first touch.
+size_t Pool::growth_step() const {
+  return std::max(mapping_size(), std::min(std::bit_floor(stats_.limit / 64), kHugePage));
 }
 
 Pool::Window Pool::cheapest_window(size_t size, uint16_t stream) {
@@ -230,7 +233,7 @@ Pool::Window Pool::cheapest_window(size_t size, uint16_t stream) {
   }
   if (best.first != nullptr) return best;
 
-  const size_t span = round_up(stats_.limit, source_->paging().largest_mapping) * kAddressesPerByte;
+  const size_t span = round_up(stats_.limit, page_) * kAddressesPerByte;
   if (const auto address = reinterpret_cast<uintptr_t>(source_->reserve(span))) {
     ranges_.push_back({address, address + span});
     chunks_.add_range(address, span);
@@ -252,7 +255,8 @@ Chunk* Pool::grow(size_t size, uint16_t stream) {
   while (chunk->state == Chunk::kHole || chunk->size < size) {
     Chunk* hole = chunk->state == Chunk::kHole ? chunk : chunk->next;
     const size_t needed = std::min(hole->size, round_up(chunk->address + size - hole->address, page_));
-    const size_t mapped = map_run(hole->address, std::min({round_up(needed, mapping_size()), hole->size, room()}));
+    const size_t ample = round_up(hole->address + needed, growth_step()) - hole->address;
+    const size_t mapped = map_run(hole->address, std::min({round_up(ample, page_), hole->size, room()}));
     if (mapped < needed) {
       unmap(hole->address, hole->address + mapped);
       return nullptr;
@@ -307,6 +311,7 @@ uintptr_t Pool::map(uintptr_t address, size_t size) {
   }
   mappings_.emplace(reinterpret_cast<uintptr_t>(memory), Mapping{.size = size, .is_region = address == 0});
   stats_.reserved += size;
+  stats_.peak_reserved = std::max(stats_.peak_reserved, stats_.reserved);
   // Poisoning a whole limit would commit an eighth of it.
   if (allow_growth_ && source_->is_host_memory()) ASAN_POISON_MEMORY_REGION(memory, size);
   return reinterpret_cast<uintptr_t>(memory);

@@ -88,6 +88,7 @@ class Pool {
 
   size_t room() const;
   size_t mapping_size() const;
+  size_t growth_step() const;
   Window cheapest_window(size_t size, uint16_t stream);
   Chunk* grow(size_t size, uint16_t stream);
   Chunk* add_region(size_t size, uint16_t stream);

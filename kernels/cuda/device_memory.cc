@@ -72,7 +72,6 @@ class DeviceMemory final : public MemorySource {
     properties_.location.id = ordinal;
     check_driver(driver_.granularity(&paging_.granularity, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
                  "describe the GPU");
-    paging_.largest_mapping = std::max(paging_.largest_mapping, paging_.granularity);
   }
 
   size_t capacity() const override { return capacity_; }
@@ -91,6 +90,8 @@ class DeviceMemory final : public MemorySource {
   }
 
   void* map(void* address, size_t bytes) override {
+    // Running out here can be explained and recovered from, unlike running out inside a library.
+    if (free_bytes() < bytes + kHeadroom) return nullptr;
     const CallScope scope(context_);
     const cudaError_t result = address != nullptr ? map_pages(address, bytes) : make_region(address, bytes);
     if (result == cudaErrorMemoryAllocation) {

@@ -25,11 +25,12 @@ class Fence {
   virtual void hold_back(Stream stream) = 0;
 };
 
-// The sizes in which a source maps memory. Both are powers of two, 256 or more.
+// The sizes in which a source maps memory. Both are powers of two, and the granularity is 256 or more.
 struct Paging {
   size_t granularity = size_t{4} << 10;
-  // A mapping is given back only whole, so a larger one saves driver calls and makes remapping coarser.
-  size_t largest_mapping = size_t{2} << 20;
+  // For a source whose calls are slow: a large pool then maps up to this much in one. A mapping is given back only
+  // whole, so remapping gets coarser. Zero means a page a call.
+  size_t largest_mapping = 0;
 };
 inline constexpr Paging kGpuPaging{.granularity = size_t{2} << 20, .largest_mapping = size_t{32} << 20};
 
