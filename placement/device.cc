@@ -62,6 +62,8 @@ DType Device::fast_dtype() const { return backend().fast_dtype(); }
 
 void Device::synchronize() const {
   if (kernels::Backend* opened = state_->backend.load(std::memory_order_acquire)) opened->synchronize();
+  // Libraries take memory of their own as kernels first run.
+  if (Allocator* created = state_->allocator.load(std::memory_order_acquire)) created->enforce_limit();
 }
 
 kernels::Backend& Device::backend() const {
