@@ -325,18 +325,12 @@ void Pool::unmap(uintptr_t begin, uintptr_t end) noexcept {
   }
 }
 
-// Wholly free mappings outside `spared`, until they add up to `wanted`. They come from the smallest chunks, so that the
-// large ones survive and a step that repeats needs ever fewer moves.
+// Wholly free mappings outside `spared`, until they add up to `wanted`. The highest go first, as they are used least.
 std::vector<Interval> Pool::free_mappings(size_t wanted, Interval spared) const {
-  std::vector<const Chunk*> candidates;
-  for (const Chunk* chunk = chunks_.first(); chunk != chunks_.last(); chunk = chunk->next) {
-    if (chunk->state == Chunk::kFree && chunk->size >= page_) candidates.push_back(chunk);
-  }
-  std::stable_sort(candidates.begin(), candidates.end(), [](auto* a, auto* b) { return a->size < b->size; });
-
   std::vector<Interval> found;
   size_t total = 0;
-  for (const Chunk* chunk : candidates) {
+  for (const Chunk* chunk = chunks_.last()->prev; chunk != chunks_.last() && total < wanted; chunk = chunk->prev) {
+    if (chunk->state != Chunk::kFree || chunk->size < page_) continue;
     for (auto it = std::make_reverse_iterator(mappings_.lower_bound(chunk->end()));
          it != mappings_.rend() && it->first >= chunk->address && total < wanted; ++it) {
       const Interval mapping{it->first, it->first + it->second.size};

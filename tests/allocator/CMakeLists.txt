@@ -4,3 +4,13 @@ add_executable(allocator_test ${sources})
 target_link_libraries(allocator_test PRIVATE berth::allocator GTest::gmock GTest::gtest_main)
 target_compile_options(allocator_test PRIVATE -O0)
 add_test(NAME allocator COMMAND allocator_test --gtest_brief=1)
+
+if(TARGET berth_cuda)
+  # Already loaded under NVML's name, it is what dlopen finds.
+  add_library(mock_nvml SHARED gpu/mock_nvml.cc)
+  set_target_properties(mock_nvml PROPERTIES
+    OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  get_target_property(runtime berth_cuda SHARED_RUNTIME)
+  berth_test(device_memory SOURCES gpu/device_memory_test.cc
+             LIBRARIES -Wl,--no-as-needed ${runtime} -Wl,--as-needed berth_cuda_parts mock_nvml)
+endif()
