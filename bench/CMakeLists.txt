@@ -8,3 +8,5 @@ foreach(source ${sources})
   target_link_libraries(${name}_bench PRIVATE berth fmt::fmt benchmark::benchmark)
   add_dependencies(${name}_bench berth_backends)
 endforeach()
+
+add_subdirectory(peers)

@@ -1,0 +1,12 @@
+set(BERTH_TENSORFLOW "" CACHE PATH "TensorFlow's Python package folder, to benchmark its allocator")
+if(BERTH_TENSORFLOW)
+  add_executable(tensorflow_allocator_bench tensorflow_allocator.cc)
+  target_include_directories(tensorflow_allocator_bench SYSTEM PRIVATE ${BERTH_TENSORFLOW}/include)
+  target_link_libraries(tensorflow_allocator_bench PRIVATE
+    berth fmt::fmt benchmark::benchmark ${BERTH_TENSORFLOW}/libtensorflow_framework.so.2)
+endif()
+
+if(TARGET berth_cuda_parts)
+  add_executable(gpu_allocator_bench gpu_allocator.cc)
+  target_link_libraries(gpu_allocator_bench PRIVATE berth_cuda_parts benchmark::benchmark)
+endif()

@@ -1,0 +1,80 @@
+"""Replays allocation traces through PyTorch's CUDA allocator, with and without expandable segments.
+
+Usage: torch_allocator.py TRACE.csv ...
+
+Prints one line of JSON for each trace and setting. The time includes one call from Python for each event, so it is an
+upper bound; `python_call_ns` is what a trivial call into PyTorch costs in the same loop.
+"""
+
+import csv
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+CHILD = "--in-this-process"
+Event = tuple[str, int | None]
+
+
+def read_events(path: Path) -> list[Event]:
+    """Each event is an id, and bytes unless it is a free. Blocks that the trace leaves live are freed at the end."""
+    with path.open(newline="") as file:
+        events = [(row["id"], int(row["bytes"]) if row["op"] == "a" else None) for row in csv.DictReader(file)]
+    return events + [(block, None) for block, size in dict(events).items() if size is not None]
+
+
+def ns_per_event(events: list[Event], allocate: Callable[[int], int], free: Callable[[int], object]) -> float:
+    """The median of five passes after a first."""
+    passes = []
+    live = {}
+    for _ in range(6):
+        start = time.thread_time_ns()
+        for block, size in events:
+            if size is None:
+                free(live[block])
+            else:
+                live[block] = allocate(size)
+        passes.append((time.thread_time_ns() - start) / len(events))
+    return statistics.median(passes[1:])
+
+
+def measure(path: Path) -> dict[str, object]:
+    events = read_events(path)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    stream = torch.cuda.current_stream().cuda_stream
+    raw_alloc = torch._C._cuda_cudaCachingAllocator_raw_alloc
+    raw_delete = torch._C._cuda_cudaCachingAllocator_raw_delete
+    return {
+        "trace": path.stem,
+        "setting": os.environ["PYTORCH_CUDA_ALLOC_CONF"],
+        "ns_per_event": ns_per_event(events, lambda size: raw_alloc(size, stream), lambda block: raw_delete(block)),
+        "python_call_ns": ns_per_event(events, lambda _: torch.is_grad_enabled(), lambda _: torch.is_grad_enabled()),
+        "peak_live_bytes": torch.cuda.memory_stats()["requested_bytes.all.peak"],
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved(),
+    }
+
+
+def main(arguments: list[str]) -> None:
+    if not arguments:
+        sys.exit(__doc__)
+    if not torch.cuda.is_available():
+        sys.exit("PyTorch finds no GPU")
+    if arguments[0] == CHILD:
+        for path in arguments[1:]:
+            print(json.dumps(measure(Path(path))), flush=True)
+        return
+    # PyTorch reads the setting once in a process.
+    for expandable in (False, True):
+        environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
+        subprocess.run([sys.executable, __file__, CHILD, *arguments], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
