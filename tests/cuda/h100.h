@@ -1,6 +1,9 @@
 // An H100 as cuDNN describes one, which lets it plan without a GPU.
 #pragma once
 
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+
 #include "conv_plans.h"
 
 namespace berth::kernels::cuda {
@@ -11,8 +14,20 @@ inline constexpr std::string_view kH100 = R"({
   "memClockRateKHz": 2619000, "maxGridSize": [2147483647, 65535, 65535], "maxBlockSize": [1024, 1024, 64],
   "maxThreadsPerBlock": 1024, "maxThreadsPerSM": 2048, "maxCtasPerSM": 32, "regsPerBlock": 65536,
   "maxRegistersPerSM": 65536, "maxSharedMemoryPerBlock": 49152, "maxSharedMemoryPerBlockOptin": 232448,
-  "reservedSharedMemoryPerBlock": 1024, "supportCoopLaunch": 1, "isTccDriver": 0, "pciDeviceId": 0, "cudaDeviceId": 0
+  "reservedSharedMemoryPerBlock": 1024, "supportCoopLaunch": 1, "isTccDriver": 0, "pciDeviceId": 0, "cudaDeviceId": 0,
+  "memoryBusWidth": 5120, "oversizedSharedMemoryPerBlock": 0, "smCountOrigin": 0
 })";
+
+// Later versions of cuDNN link the driver, and do not load without it or the toolkit's stub.
+#define BERTH_SKIP_UNLESS_CUDNN_PLANS()                                                     \
+  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr && !berth::kernels::cuda::cudnn_loads()) \
+  GTEST_SKIP() << "cuDNN " << cudnnGetVersion() << " plans only with a libcuda.so.1 on the library path"
+
+inline bool cudnn_loads() {
+  DnnDescriptor card(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
+  card.set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, kH100.size(), kH100.data());
+  return card.try_finalize() != CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED;
+}
 
 inline const DnnDescriptor& described_h100() {
   static const DnnDescriptor card = [] {
