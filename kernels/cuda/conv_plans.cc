@@ -131,7 +131,7 @@ size_t expected_workspace(const DnnDescriptor& configuration) {
 
 ConvPlans plan_convolution(const PackedConv& conv, const NameCard& name_card) {
   ConvPlans plans{build_graph(conv, name_card), PlanChoices<ConvPlan>(workspace_cap(conv))};
-  std::string refusal = "none is deterministic and accumulates in float32";
+  std::string refusal = "it ranks none that is deterministic and adds in float32";
   for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
     DnnDescriptor ranking(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
     ranking.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, plans.parts.back()).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode);

@@ -22,7 +22,7 @@ constexpr bool kIsTuned = TunedKernels::index_of<K>() >= 0;
 // destruction included. Thread-safe.
 class Queue {
  public:
-  Queue() : stream_(create_stream(), cudaStreamDestroy) {
+  explicit Queue(bool has_bfloat16) : has_bfloat16_(has_bfloat16), stream_(create_stream(), cudaStreamDestroy) {
     start(empty_entry_point(), {.row_blocks = 1, .unit_blocks = 1}, nullptr, nullptr);
     synchronize();
     gemms_.emplace(stream());
@@ -85,7 +85,12 @@ class Queue {
   }
 
   GemmRunner& runner_for(const Gemm& /*call*/) { return *gemms_; }
-  ConvRunner& runner_for(const PackedConv& /*call*/) { return *convolutions_; }
+  ConvRunner& runner_for(const PackedConv& call) {
+    if (call.dtype == DType::kBFloat16 && !has_bfloat16_) {
+      throw DeviceError("a bfloat16 convolution needs a GPU of compute capability 8.0 or more. Use float16 or float32");
+    }
+    return *convolutions_;
+  }
 
   ScratchNeed scratch_need(const Lowering& steps) {
     const std::lock_guard lock(libraries_);
@@ -106,6 +111,7 @@ class Queue {
     if (steps.add_bias) launch(*steps.add_bias, {});
   }
 
+  bool has_bfloat16_;
   std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)> stream_;
   std::mutex libraries_;
   // Made after the first kernel, whose failure says more about an unusable card than theirs would.
@@ -118,7 +124,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(int ordinal) : ordinal_(ordinal), context_(ordinal) {
     const Context::Scope scope(context_);
     check(cudaDeviceGetAttribute(&generation_, cudaDevAttrComputeCapabilityMajor, ordinal), "describe the GPU");
-    queue_ = std::make_unique<Queue>();
+    queue_ = std::make_unique<Queue>(fast_dtype() == DType::kBFloat16);
   }
 
   ~CudaBackend() override {

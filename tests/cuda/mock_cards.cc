@@ -288,10 +288,10 @@ std::vector<std::string> launch(Backend& backend, const Kernel& kernel, size_t S
 
 const Matmul kProduct{5, 3, 7, {at(0xA00), 8}, {at(0xB00), 9}, {at(0xC00), 4}, false, true, true};
 
-ConvForward sliced_convolution(int batch) {
+ConvForward sliced_convolution(int batch, DType dtype = DType::kFloat16) {
   const ConvAxis axis = cuda::conv_axis(8, 3, 1, 1);
   static const float bias[32] = {};
-  return {{batch, 16, 32, 1, axis, axis}, {at(0xA00), 48}, at(0xB00), bias, {at(0xC00), 32}};
+  return {{batch, 16, 32, 1, axis, axis}, {at(0xA00, dtype), 48}, at(0xB00, dtype), bias, {at(0xC00, dtype), 32}};
 }
 
 class MockCards : public testing::Test {
@@ -381,6 +381,11 @@ TEST_F(MockCards, APackedConvolutionRunsInPlace) {
   const auto backend = platform_->open(0);
   const ConvForward kernel{{16, 3, 16, 1, axis, axis}, {at(0xA00), 3}, at(0xB00), nullptr, {at(0xC00), 16}};
   EXPECT_THAT(launch(*backend, kernel, &ScratchNeed::least), ElementsAre(testing::StartsWith("x=a00 w=b00 y=c00")));
+}
+
+TEST_F(MockCards, AnOlderCardRefusesBfloat16Convolutions) {
+  EXPECT_THAT([&] { platform_->open(1)->scratch_need(sliced_convolution(1, DType::kBFloat16)); },
+              ThrowsMessage<DeviceError>(HasSubstr("Use float16")));
 }
 
 // Every mock call checks that its own card's context is current.
