@@ -56,6 +56,18 @@ struct Silu {
   }
 };
 
+// log(1 + exp(x)): the binary cross-entropy of a logit whose target is zero.
+struct Softplus {
+  template <class L>
+  static BERTH_KERNEL L value(L x) {
+    return Relu::value(x) + log1p(exp(-abs(x)));
+  }
+  template <class L>
+  static BERTH_KERNEL L derivative(L x) {
+    return Sigmoid::value(x);
+  }
+};
+
 template <class L>
 BERTH_KERNEL L activate(Activation activation, L x) {
   if (activation == Activation::kSilu) return Silu::value(x);

@@ -108,6 +108,15 @@ struct Arithmetic {
   }
 };
 
+// Takes a quotient's gradient, its dividend and its divisor.
+struct DivisorGradient {
+  static constexpr int kInputs = 3;
+  template <class L>
+  BERTH_KERNEL L operator()(const L* in) const {
+    return -(in[0] / in[2]) * (in[1] / in[2]);
+  }
+};
+
 template <class F>
 struct Value {
   static constexpr int kInputs = 1;
@@ -130,8 +139,8 @@ struct Gradient {
 template <class... F>
 using UnaryKernels = TypeList<Elementwise<Value<F>>..., Elementwise<Gradient<F>>...>;
 
-using ElementwiseKernels =
-    decltype(TypeList<Elementwise<Fill>, Elementwise<Copy>, Elementwise<Affine>, Elementwise<Arithmetic>>() +
-             UnaryKernels<Relu, Relu6, Sigmoid, Silu>());
+using ElementwiseKernels = decltype(TypeList<Elementwise<Fill>, Elementwise<Copy>, Elementwise<Affine>,
+                                             Elementwise<Arithmetic>, Elementwise<DivisorGradient>>() +
+                                    UnaryKernels<Relu, Relu6, Sigmoid, Silu, Softplus>());
 
 }  // namespace berth::kernels

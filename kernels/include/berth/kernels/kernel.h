@@ -7,11 +7,14 @@
 #include "berth/kernels/reductions.h"
 #include "berth/kernels/spatial.h"
 #include "berth/kernels/tuned.h"
+#include "berth/kernels/update.h"
+#include "berth/kernels/vision/detection_loss.h"
 
 namespace berth::kernels {
 
 // Each derives from MapKernel, ReduceKernel or IndexedKernel.
-using SharedKernels = decltype(ElementwiseKernels() + ReductionKernels() + BatchNormKernels() + SpatialKernels());
+using SharedKernels = decltype(ElementwiseKernels() + ReductionKernels() + BatchNormKernels() + SpatialKernels() +
+                               UpdateKernels() + DetectionKernels());
 using AllKernels = decltype(SharedKernels() + TunedKernels());
 
 // Refers to the arguments of one of AllKernels, without owning them. They are trivially copyable, so a back end that

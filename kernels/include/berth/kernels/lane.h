@@ -117,7 +117,8 @@ BERTH_KERNEL void store(const Matrix& to, int64_t row, int64_t col, L value, boo
 }
 
 // The three kinds of shared kernel. A back end implements each kind once, and so runs every kernel of that kind.
-// Results never depend on the order of the calls, and no two calls write the same element.
+// Results never depend on the order of the calls, and no two calls write the same element. A grid or
+// count may be empty.
 
 // `template <class L> void map(int64_t row, int64_t col) const` computes kWidth<L> adjacent columns of one row. The
 // back end covers the grid exactly once, with `float` lanes for the columns that do not fill a wider one.

@@ -1,0 +1,169 @@
+#include "berth/kernels/thread_pool.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <condition_variable>
+#include <filesystem>
+#include <fstream>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "berth/allocator/error.h"
+
+namespace berth {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// A condition that is usually met within microseconds, but may not be for a long time.
+class Signal {
+ public:
+  template <class Condition>
+  void wait(const Condition& met) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    while (!met()) {
+      if (std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      changed_.wait(lock, met);
+      --sleepers_;
+      return;
+    }
+  }
+
+  void notify() {
+    if (sleepers_ == 0) return;
+    const std::lock_guard lock(mutex_);
+    changed_.notify_all();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<int> sleepers_ = 0;
+};
+
+// A job ends when its tasks are done, not when every worker has shown up, so a worker that another process keeps off
+// its core delays nothing. The job's fields are read only while holding one of its tasks, and so are stable.
+class Pool {
+ public:
+  int size() const { return size_; }
+
+  void resize(int size) {
+    const std::lock_guard lock(caller_);
+    stopping_ = true;
+    work_.notify();
+    for (auto& worker : workers_) worker.join();
+    workers_.clear();
+    stopping_ = false;
+    size_ = size;
+  }
+
+  void run(int64_t count, kernels::TaskFunction function, const void* context) {
+    std::unique_lock lock(caller_, std::defer_lock);
+    if (count <= 1 || size_ == 1 || !lock.try_lock()) {
+      for (int64_t task = 0; task < count; ++task) function(context, task, 0);
+      return;
+    }
+    for (int thread = static_cast<int>(workers_.size()) + 1; thread < size_; ++thread) {
+      workers_.emplace_back([this, thread] { serve(thread); });
+    }
+    count_ = count;
+    function_ = function;
+    context_ = context;
+    unfinished_ = count;
+    unclaimed_ = count;
+    work_.notify();
+    take_tasks(0);
+    done_.wait([this] { return unfinished_ == 0; });
+  }
+
+ private:
+  void serve(int thread) {
+    while (!stopping_) {
+      take_tasks(thread);
+      work_.wait([this] { return unclaimed_ > 0 || stopping_; });
+    }
+  }
+
+  void take_tasks(int thread) {
+    for (int64_t left = unclaimed_; left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
+      function_(context_, count_ - left, thread);
+      if (--unfinished_ == 0) done_.notify();
+      left = unclaimed_;
+    }
+  }
+
+  std::mutex caller_;
+  std::atomic<int> size_ = std::min(available_cores(), kMaxThreads);
+  std::vector<std::thread> workers_;
+  int64_t count_ = 0;
+  kernels::TaskFunction function_ = nullptr;
+  const void* context_ = nullptr;
+  alignas(64) std::atomic<int64_t> unclaimed_ = 0;
+  alignas(64) std::atomic<int64_t> unfinished_ = 0;
+  std::atomic<bool> stopping_ = false;
+  Signal work_;
+  Signal done_;
+};
+
+// Never destroyed, so that ops work during static destruction.
+Pool& pool() {
+  static Pool& instance = *new Pool;
+  return instance;
+}
+
+// The smallest quota, in cores, of this process's cgroup and its ancestors.
+double cgroup_quota() {
+  double cores = kMaxThreads;
+  const auto lower_to = [&cores](std::istream& quota_text, std::istream& period_text) {
+    double quota = 0;
+    double period = 0;
+    if (quota_text >> quota && period_text >> period && quota > 0) cores = std::min(cores, quota / period);
+  };
+  std::ifstream v1_quota("/sys/fs/cgroup/cpu/cpu.cfs_quota_us");
+  std::ifstream v1_period("/sys/fs/cgroup/cpu/cpu.cfs_period_us");
+  lower_to(v1_quota, v1_period);
+
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    if (!line.starts_with("0::")) continue;
+    std::filesystem::path folder = "/sys/fs/cgroup";
+    for (const auto& part : std::filesystem::path(line.substr(3))) {
+      folder /= part.relative_path();
+      std::ifstream limit(folder / "cpu.max");
+      lower_to(limit, limit);
+    }
+  }
+  return cores;
+}
+
+}  // namespace
+
+int available_cores() {
+  cpu_set_t mask;
+  const int cores = sched_getaffinity(0, sizeof mask, &mask) == 0 ? CPU_COUNT(&mask) : kMaxThreads;
+  return std::min(cores, static_cast<int>(std::ceil(cgroup_quota())));
+}
+
+int num_threads() { return pool().size(); }
+
+void set_num_threads(int count) {
+  if (count < 1 || count > kMaxThreads) {
+    throw InvalidArgument(fmt::format("set_num_threads: got {} threads, expected 1 to {}", count, kMaxThreads));
+  }
+  pool().resize(count);
+}
+
+void kernels::run_tasks(int64_t count, TaskFunction function, const void* context) {
+  pool().run(count, function, context);
+}
+
+}  // namespace berth
