@@ -51,12 +51,19 @@ class Tensor {
   // may be left out if it has one element.
   void backward(const Tensor& seed = {}) const;
 
+  // Copies a leaf's values to `memory` and makes every handle to it use that from now on, and likewise for its gradient
+  // if `gradient_memory` is given. Both are contiguous, with the leaf's shape, dtype and device.
+  void relocate(const Tensor& memory, const Tensor& gradient_memory = {}) const;
+
   // Throws InvalidArgument if the tensor is not defined.
   TensorImpl& impl() const;
 
  private:
   std::shared_ptr<TensorImpl> impl_;
 };
+
+// Whether writing one could change the other.
+bool overlap(const Tensor& a, const Tensor& b);
 
 // Prints as NumPy does, on one line: [[22. 28.] [49. 64.]]
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor);

@@ -1,6 +1,7 @@
 // Ops that make tensors, on the current device.
 #pragma once
 
+#include "berth/allocator/allocator.h"
 #include "berth/core/random.h"
 #include "berth/core/tensor.h"
 
@@ -15,6 +16,8 @@ Tensor from_bytes(std::span<const std::byte> bytes, const Shape& shape, DType dt
 Tensor empty(const Shape& shape, DType dtype = DType::kFloat32);
 Tensor full(const Shape& shape, float value, DType dtype = DType::kFloat32);
 Tensor zeros(const Shape& shape, DType dtype = DType::kFloat32);
+// Float32 zeros that memory reports count under `use`.
+Tensor zeros(const Shape& shape, MemoryUse use);
 // The same values on every device.
 Tensor uniform(const Shape& shape, float low, float high, Random& random);
 

@@ -19,5 +19,6 @@ Tensor relu(const Tensor& x);
 Tensor relu6(const Tensor& x);
 Tensor sigmoid(const Tensor& x);
 Tensor silu(const Tensor& x);
+Tensor softplus(const Tensor& x);
 
 }  // namespace berth

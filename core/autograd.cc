@@ -1,0 +1,95 @@
+#include "autograd.h"
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <utility>
+
+namespace berth {
+namespace {
+
+thread_local bool recording = true;
+std::atomic<uint64_t> nodes_made = 0;
+
+}  // namespace
+
+NoGradScope::NoGradScope() : was_enabled_(std::exchange(recording, false)) {}
+
+NoGradScope::~NoGradScope() { recording = was_enabled_; }
+
+bool grad_enabled() { return recording; }
+
+Node::Node(const Tensor& result)
+    : sequence(++nodes_made), device(result.device()), shape(result.shape()), dtype(result.dtype()) {}
+
+// Iterative, so that a long chain of ops does not overflow the stack.
+Node::~Node() {
+  while (!inputs.empty()) {
+    const std::shared_ptr<Node> input = std::move(inputs.back());
+    inputs.pop_back();
+    if (input.use_count() != 1) continue;
+    for (auto& next : input->inputs) inputs.push_back(std::move(next));
+    input->inputs.clear();
+  }
+}
+
+bool Gradients::started(size_t input) const {
+  const Node& node = *node_.inputs[input];
+  return node.is_leaf() || queue_.contains(node.sequence);
+}
+
+Target Gradients::target(size_t input, Tensor (*arrange)(const Tensor&)) {
+  if (!needed(input)) return {};
+  const std::shared_ptr<Node>& node = node_.inputs[input];
+  if (node->is_leaf()) {
+    if (!node->grad.defined()) {
+      const Tensor grad = allocate(node->device, node->shape, node->dtype, MemoryUse::kGradients);
+      clear(grad);
+      node->grad = grad;
+    }
+    note_write(node->grad);
+    return {node->grad, true};
+  }
+  Waiting& waiting = queue_[node->sequence];
+  const bool accumulate = waiting.gradient.defined();
+  waiting = {node, accumulate ? arrange(waiting.gradient)
+                              : allocate(node->device, node->shape, node->dtype, MemoryUse::kGradients)};
+  return {waiting.gradient, accumulate};
+}
+
+void Gradients::give(size_t input, const Tensor& gradient) {
+  if (!needed(input)) return;
+  if (started(input)) return copy(target(input), gradient);
+  queue_[node_.inputs[input]->sequence] = {node_.inputs[input], gradient};
+}
+
+void run_backward(const Tensor& root, const Tensor& seed) {
+  const NoGradScope no_grad;
+  Gradients::Queue queue;
+  Node caller(root);
+  caller.inputs = {root.impl().node};
+  if (seed.defined()) {
+    copy(Gradients(caller, queue).target(0), seed.device() == root.device() ? seed : transfer(seed, root.device()));
+  } else {
+    compute(Gradients(caller, queue).target(0), kernels::Fill{1});
+  }
+
+  while (!queue.empty()) {
+    const Gradients::Waiting next = std::move(queue.extract(std::prev(queue.end())).mapped());
+    Node& node = *next.node;
+    const BackwardFunction backward = std::exchange(node.backward, nullptr);
+    if (!backward) {
+      throw InvalidArgument(
+          fmt::format("backward: an earlier backward() went through this {} and freed what it had saved; run the "
+                      "forward pass again",
+                      node.op));
+    }
+    const OpLabel op(node.op);
+    const LayerLabel layer(node.layer);
+    Gradients inputs(node, queue);
+    backward(next.gradient, inputs);
+    node.inputs.clear();
+  }
+}
+
+}  // namespace berth

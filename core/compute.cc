@@ -1,0 +1,142 @@
+#include "compute.h"
+
+#include "berth/kernels/backend.h"
+
+namespace berth {
+
+static_assert(Shape::kMaxRank == kernels::kMaxRank);
+
+kernels::MapKernel lay_out(const Tensor& out, std::span<const Tensor* const> inputs, kernels::RowAxes& axes,
+                           kernels::Strided& out_operand, kernels::Strided* input_operands) {
+  constexpr size_t kMaxOperands = 4;
+  const Shape& shape = out.shape();
+  const size_t operands = inputs.size() + 1;
+  Shape strides[kMaxOperands] = {out.strides()};
+  for (size_t i = 1; i < operands; ++i) strides[i] = broadcast_strides(*inputs[i - 1], shape).value();
+
+  // The axes that remain, innermost first. One joins the last if every operand steps evenly across the two.
+  int64_t sizes[Shape::kMaxRank] = {1, 1};
+  int64_t steps[kMaxOperands][Shape::kMaxRank] = {};
+  int count = 0;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    if (shape[axis] == 1) continue;
+    bool joins = count > 0;
+    for (size_t i = 0; joins && i < operands; ++i) joins = strides[i][axis] == steps[i][count - 1] * sizes[count - 1];
+    if (joins) {
+      sizes[count - 1] *= shape[axis];
+      continue;
+    }
+    for (size_t i = 0; i < operands; ++i) steps[i][count] = strides[i][axis];
+    sizes[count++] = shape[axis];
+  }
+
+  axes.count = std::max(count - 1, 1);
+  std::copy_n(sizes + 1, axes.count, axes.sizes);
+  for (size_t i = 0; i < operands; ++i) {
+    kernels::Strided& operand = i == 0 ? out_operand : input_operands[i - 1];
+    operand.buffer = buffer(i == 0 ? out : *inputs[i - 1]);
+    operand.col_stride = steps[i][0];
+    std::copy_n(steps[i] + 1, axes.count, operand.row_strides);
+  }
+  return {.rows = shape.numel() / sizes[0], .cols = sizes[0]};
+}
+
+void copy(const Target& out, const Tensor& from) {
+  if (from.dtype() == DType::kInt32 && out.tensor.dtype() == DType::kInt32) {
+    // A conversion to float32 would round large values.
+    const auto bits = [](const Tensor& x) {
+      Tensor relabelled = x.detach();
+      relabelled.impl().dtype = DType::kFloat32;
+      return relabelled;
+    };
+    return compute(bits(out.tensor), kernels::Copy{}, bits(from));
+  }
+  compute(out, kernels::Copy{}, from);
+}
+
+void clear(const Target& out) {
+  if (!out.accumulate) compute(out, kernels::Fill{0});
+}
+
+Tensor clone(const Tensor& x) {
+  Tensor result = allocate_like(x);
+  copy(result, x);
+  return result;
+}
+
+Tensor as_packed(const Tensor& x) { return !x.defined() || x.is_contiguous() ? x : clone(x); }
+
+Tensor as_matrix(const Tensor& x) { return !x.defined() || is_matrix(x) ? x : clone(x); }
+
+Tensor transfer(const Tensor& x, const Device& device) {
+  constexpr size_t kPiece = size_t{16} << 20;
+  const Tensor from = as_packed(x);
+  Tensor result = allocate(device, x.shape(), x.dtype());
+  const size_t bytes = x.numel() * size_of(x.dtype());
+  std::vector<std::byte> staging(std::min(bytes, kPiece));
+  for (size_t done = 0; done < bytes; done += kPiece) {
+    const size_t piece = std::min(kPiece, bytes - done);
+    x.device().backend().download(staging.data(), data<std::byte>(from) + done, piece);
+    device.backend().upload(data<std::byte>(result) + done, staging.data(), piece);
+  }
+  return result;
+}
+
+Tensor rounded(const Tensor& weights, DType dtype) {
+  if (weights.dtype() == dtype) return weights;
+  const TensorImpl& master = weights.impl();
+  if (master.storage->use() != MemoryUse::kParameters) {
+    Tensor result = allocate(weights.device(), weights.shape(), dtype);
+    copy(result, weights);
+    return result;
+  }
+
+  Storage::Rounded& kept = master.storage->rounded();
+  const std::lock_guard lock(kept.mutex);
+  if (kept.dtype != dtype || kept.version != master.storage->version()) {
+    const Shape all{static_cast<int64_t>(master.storage->bytes() / sizeof(float))};
+    const Tensor result = allocate(weights.device(), all, dtype, MemoryUse::kParameters);
+    copy(result, view(weights, all, {1}, -master.offset));
+    kept.storage = result.impl().storage;
+    kept.dtype = dtype;
+    kept.version = master.storage->version();
+  }
+  return Tensor(
+      std::make_shared<TensorImpl>(TensorImpl{kept.storage, master.offset, master.shape, master.strides, dtype}));
+}
+
+void sum_rows(const Target& out, const Tensor& x, kernels::Term term, float scale) {
+  if (cols(x) == 0) return;
+  const Tensor terms = as_matrix(x);
+  x.device().launch(
+      kernels::SumRows{{rows(x), cols(x)}, matrix(terms), buffer(out.tensor), scale, term, out.accumulate});
+}
+
+void sum_all(const Target& out, const Tensor& x, kernels::Term term, float scale) {
+  // One column would leave most lanes idle, so sum many, and then those.
+  constexpr int64_t kColumns = 256;
+  const Tensor terms = as_packed(x);
+  const int64_t whole_rows = x.numel() / kColumns;
+  const Tensor rest = view(terms, {x.numel() % kColumns, 1}, {1, 1}, whole_rows * kColumns);
+  if (whole_rows == 0) return sum_rows(out, rest, term, scale);
+  const Tensor partial = allocate(x.device(), {kColumns, 1}, DType::kFloat32);
+  sum_rows(partial, view(terms, {whole_rows, kColumns}, {kColumns, 1}), term);
+  if (rest.numel() > 0) sum_rows({partial, true}, rest, term);
+  sum_rows(out, partial, kernels::Term::kValue, scale);
+}
+
+void sum_to(const Target& out, const Tensor& x) {
+  const int64_t kept = out.tensor.numel();
+  if (kept == 0) return;
+  if (kept == 1) return sum_all(out, x);
+  const Shape strides = broadcast_strides(out.tensor, x.shape()).value();
+  Shape summed_first;
+  for (const bool summed : {true, false}) {
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if ((strides[axis] == 0) == summed) summed_first.push_back(axis);
+    }
+  }
+  sum_rows(out, view(as_packed(permuted(x, summed_first)), {x.numel() / kept, kept}, {kept, 1}));
+}
+
+}  // namespace berth

@@ -1,0 +1,75 @@
+#include "op.h"
+
+#include "berth/core/ops/layout.h"
+#include "berth/placement/scope.h"
+
+namespace berth {
+
+std::string to_string(const Tensor& x) { return fmt::format("{} {}", x.dtype(), x.shape()); }
+
+Op::Op(OpName name, const Tensor& first_input, std::string_view user_name)
+    : Op(name.function, place(name.type, user_name, first_input.defined() ? &first_input.device() : nullptr)) {}
+
+Op::Op(OpName name, std::string_view user_name) : Op(name, Tensor(), user_name) {}
+
+void Op::fail(fmt::string_view message, fmt::format_args arguments) const {
+  const std::string_view layer = LayerLabel::current();
+  throw InvalidArgument(fmt::format("{}: {}{}", function_, fmt::vformat(message, arguments),
+                                    layer.empty() ? "" : fmt::format(" (in {})", layer)));
+}
+
+Tensor Op::input(const Tensor& x, std::string_view role) const {
+  require(x.defined(), "{} is an undefined tensor", role);
+  return to(x, device_);
+}
+
+Tensor Op::floating_input(const Tensor& x, std::string_view role) const {
+  Tensor result = input(x, role);
+  require(is_floating(x.dtype()), "{} is {}, expected a floating dtype", role, x);
+  return result;
+}
+
+Tensor Op::input(const Tensor& x, std::string_view role, DType dtype, const Shape& shape) const {
+  Tensor result = input(x, role);
+  require(x.dtype() == dtype && x.shape() == shape, "{} is {}, expected {} {}", role, x, dtype, shape);
+  return result;
+}
+
+int Op::axis(const Tensor& x, int axis) const {
+  require(axis >= -x.rank() && axis < x.rank(), "shape {} has no axis {}", x.shape(), axis);
+  return axis < 0 ? axis + x.rank() : axis;
+}
+
+Tensor Op::output(const Shape& shape, DType dtype, const Tensor& into, std::initializer_list<Tensor> inputs) const {
+  if (!into.defined()) return allocate(device_, shape, dtype);
+  for (const Tensor& x : inputs) require(!x.defined() || !overlap(x, into), "`into` overlaps an input");
+  will_write(into, "`into`", dtype, shape);
+  return into.detach();
+}
+
+void Op::will_write(const Tensor& memory, std::string_view role, DType dtype, const Shape& shape) const {
+  require(memory.defined(), "{} is an undefined tensor", role);
+  require(memory.dtype() == dtype && memory.shape() == shape, "{} is {}, expected {} {}", role, memory, dtype, shape);
+  require(memory.device() == device_, "{} is on {}, but the op runs on {}", role, memory.device().name(),
+          device_.name());
+  require(is_matrix(memory), "{} has strides {}, expected a contiguous tensor or a slice of one's last axis", role,
+          memory.strides());
+  note_write(memory);
+}
+
+bool Op::records(std::span<const Tensor> inputs) {
+  return grad_enabled() &&
+         std::any_of(inputs.begin(), inputs.end(), [](const Tensor& x) { return x.defined() && x.requires_grad(); });
+}
+
+void Op::record(const Tensor& result, std::span<const Tensor> inputs, BackwardFunction backward) const {
+  auto node = std::make_shared<Node>(result);
+  node->op = function_;
+  node->layer = LayerLabel::current();
+  node->inputs.reserve(inputs.size());
+  for (const Tensor& x : inputs) node->inputs.push_back(x.defined() ? x.impl().node : nullptr);
+  node->backward = std::move(backward);
+  result.impl().node = std::move(node);
+}
+
+}  // namespace berth

@@ -1,0 +1,81 @@
+#include "berth/core/ops/update.h"
+
+#include "berth/core/ops/creation.h"
+#include "op.h"
+
+namespace berth {
+namespace {
+
+const Shape& state_shape() {
+  static const Shape shape{sizeof(UpdateState) / sizeof(float)};
+  return shape;
+}
+
+// Gives the number of rows that the buffers share.
+int64_t check_flat(const Op& op, std::initializer_list<Tensor> required, const Tensor& optional) {
+  const Shape shape{required.begin()->numel() / kFlatRow, kFlatRow};
+  const auto check = [&](const Tensor& flat) {
+    op.will_write(flat, "a flat buffer", DType::kFloat32, shape);
+    op.require(flat.is_contiguous(), "a flat buffer has strides {}, expected a contiguous one", flat.strides());
+  };
+  for (const Tensor& flat : required) check(flat);
+  if (optional.defined()) check(optional);
+  return shape[0];
+}
+
+}  // namespace
+
+Tensor make_update_state(const UpdateState& state) {
+  return from_bytes(std::as_bytes(std::span(&state, 1)), state_shape(), DType::kFloat32);
+}
+
+UpdateState read_update_state(const Tensor& state) {
+  UpdateState result;
+  state.read(std::as_writable_bytes(std::span(&result, 1)));
+  return result;
+}
+
+void apply_update(UpdateRule rule, const UpdateSettings& settings, const FlatParameters& parameters,
+                  const FlatStatistics& statistics, const Tensor& state) {
+  const Op op("apply_update", parameters.values.device());
+  Storage& storage = *parameters.values.impl().storage;
+  Storage::Rounded& rounded = storage.rounded();
+  const bool keep_rounded = rounded.storage && rounded.version == storage.version() &&
+                            storage.bytes() == parameters.values.numel() * sizeof(float);
+
+  const Tensor& moments = rule == UpdateRule::kAdamW ? parameters.second_moments : parameters.first_moments;
+  const int64_t parameter_rows =
+      check_flat(op, {parameters.values, parameters.gradients, parameters.first_moments, moments}, parameters.average);
+  const int64_t statistic_rows =
+      check_flat(op, {statistics.committed, statistics.pending, statistics.staged}, statistics.average);
+  op.will_write(state, "the state", DType::kFloat32, state_shape());
+
+  const Tensor plan_memory = op.output({sizeof(kernels::StepPlan)}, DType::kUInt8);
+  const Tensor sum_of_squares = op.output({}, DType::kFloat32);
+  sum_all(sum_of_squares, parameters.gradients, kernels::Term::kSquare);
+
+  auto* plan = data<kernels::StepPlan>(plan_memory);
+  kernels::UpdateParameters update{{parameter_rows, kFlatRow},
+                                   rule,
+                                   {},
+                                   plan,
+                                   data(parameters.values),
+                                   data(parameters.gradients),
+                                   data(parameters.first_moments),
+                                   data(parameters.second_moments),
+                                   data(parameters.average),
+                                   {keep_rounded ? rounded.storage->data() : nullptr, rounded.dtype}};
+  std::copy(parameters.group_ends.begin(), parameters.group_ends.end(), update.group_ends);
+  op.device().launch(kernels::WriteSettings{{1}, settings, plan});
+  op.device().launch(kernels::PlanStep{{1}, data(sum_of_squares), data<UpdateState>(state), plan});
+  op.device().launch(update);
+  op.device().launch(kernels::CommitStatistics{{statistic_rows, kFlatRow},
+                                               plan,
+                                               data(statistics.committed),
+                                               data(statistics.pending),
+                                               data(statistics.staged),
+                                               data(statistics.average)});
+  if (keep_rounded) rounded.version = storage.version();
+}
+
+}  // namespace berth

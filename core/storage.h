@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "berth/allocator/allocator.h"
+#include "berth/placement/device.h"
+
+namespace berth {
+
+// Bounds the bytes of a view: they lie in [begin, end), within `width` bytes after begin plus a multiple of `pitch`.
+// That tells apart the channel slices of one buffer, whose ranges interleave.
+struct Footprint {
+  int64_t begin = 0;
+  int64_t end = 0;
+  int64_t pitch = 0;  // Zero if the whole range counts.
+  int64_t width = 0;
+
+  bool overlaps(const Footprint& other) const;
+  bool operator==(const Footprint&) const = default;
+};
+
+// A block of a device's memory, and a record of where it was written in place.
+class Storage {
+ public:
+  Storage(const Device& device, size_t bytes, MemoryUse use)
+      : device_(device), bytes_(bytes), use_(use), block_(device.allocator().allocate(bytes, use)) {}
+  ~Storage() { device_.allocator().deallocate(block_); }
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+
+  const Device& device() const { return device_; }
+  std::byte* data() const { return static_cast<std::byte*>(block_.data); }
+  size_t bytes() const { return bytes_; }
+  MemoryUse use() const { return use_; }
+
+  // Counts the in-place writes.
+  uint64_t version() const { return writes_.empty() ? 0 : writes_.back().version; }
+  void note_write(const Footprint& footprint);
+  bool written_since(uint64_t version, const Footprint& footprint) const;
+
+  // A 16-bit copy of float32 parameters, which is current if its version is the storage's.
+  struct Rounded {
+    std::mutex mutex;
+    std::shared_ptr<Storage> storage;
+    DType dtype = DType::kFloat32;
+    uint64_t version = 0;
+  };
+  Rounded& rounded() { return rounded_; }
+
+ private:
+  struct Write {
+    Footprint footprint;
+    uint64_t version;
+  };
+
+  Device device_;
+  size_t bytes_;
+  MemoryUse use_;
+  Block block_;
+  std::vector<Write> writes_;  // Oldest first.
+  Rounded rounded_;
+};
+
+}  // namespace berth
