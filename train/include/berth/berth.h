@@ -1,0 +1,22 @@
+// All of berth::berth's everyday API.
+#pragma once
+
+#include "berth/core/ops/batch_norm.h"
+#include "berth/core/ops/convolution.h"
+#include "berth/core/ops/creation.h"
+#include "berth/core/ops/elementwise.h"
+#include "berth/core/ops/layout.h"
+#include "berth/core/ops/matmul.h"
+#include "berth/core/ops/reduction.h"
+#include "berth/core/ops/spatial.h"
+#include "berth/core/ops/vision.h"
+#include "berth/kernels/thread_pool.h"
+#include "berth/placement/config.h"
+#include "berth/placement/devices.h"
+#include "berth/placement/log.h"
+#include "berth/placement/scope.h"
+#include "berth/train/layers.h"
+#include "berth/train/loader.h"
+#include "berth/train/optimizer.h"
+#include "berth/train/safetensors.h"
+#include "berth/train/schedule.h"

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <vector>
+
+#include "berth/core/ops/update.h"
+#include "berth/train/module.h"
+
+namespace berth::optim {
+
+// What happens around any optimizer's update, in the same pass over the parameters.
+struct StepOptions {
+  double max_gradient_norm = 0;  // Over all gradients together. Zero clips nothing.
+  // Keeps an exponential moving average of the parameters and statistics, unless zero. With a ramp, the decay after n
+  // steps is ema_decay * (1 - exp(-n / ema_ramp)).
+  double ema_decay = 0;
+  double ema_ramp = 0;
+  // For float16, whose small gradients would vanish: call loss.backward(optimizer.loss_scale()).
+  bool loss_scaling = false;
+};
+
+// In both, weight decay applies to Role::kWeight, and not to biases or norm scales.
+struct SgdOptions {
+  double lr = 0.01;
+  double momentum = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  StepOptions step;
+};
+
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weight_decay = 0.01;
+  StepOptions step;
+};
+
+// Moves the parameters that require a gradient, and all statistics, into flat buffers of its own on their one device,
+// and updates them there. Only the latest optimizer that was given a parameter can step it. A parameter that backward()
+// did not reach has a gradient of zero.
+class Optimizer {
+ public:
+  void zero_grad() const;
+  // Ends a batch without an update: the next batch adds to its gradients and carries on from its statistics.
+  void accumulate() const;
+  // Never waits for the device. If a gradient is not finite, nothing changes, and state() counts the step as skipped.
+  void step() const;
+
+  void set_lr(double lr);
+  void set_lr(Role role, double lr);
+  double lr(Role role = Role::kWeight) const;
+  void set_momentum(double momentum);  // Adam's beta1.
+
+  // A scalar on the device: 1, unless loss scaling is on.
+  Tensor loss_scale() const;
+  // Waits for the device.
+  UpdateState state() const { return read_update_state(state_); }
+  // Views of the moving averages, and of the values that the optimizer does not change.
+  StateDict averaged_state_dict() const;
+
+ protected:
+  Optimizer(const std::vector<Parameter>& parameters, UpdateRule rule, const GroupSettings& group,
+            UpdateSettings settings, const StepOptions& step);
+
+ private:
+  struct Entry {
+    Parameter parameter;
+    int64_t first_row = -1;  // Negative if it is not in a flat buffer.
+  };
+
+  UpdateRule rule_;
+  UpdateSettings settings_;
+  std::vector<Entry> entries_;
+  FlatParameters parameters_;
+  FlatStatistics statistics_;
+  Tensor state_;
+};
+
+// These add only a constructor, so an Optimizer variable can hold either.
+class Sgd : public Optimizer {
+ public:
+  Sgd(const std::vector<Parameter>& parameters, const SgdOptions& options);
+};
+
+class AdamW : public Optimizer {
+ public:
+  AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options);
+};
+
+}  // namespace berth::optim
