@@ -1,0 +1,62 @@
+#include "support/run_shared.h"
+
+#include <numeric>
+
+#include "berth/kernels/kernel.h"
+
+namespace berth::test {
+namespace {
+
+template <class K>
+constexpr bool kIsShared = kernels::SharedKernels::index_of<K>() >= 0;
+
+// Visits each index below `count` once, starting with the last and in long strides.
+template <class Visit>
+void scrambled(int64_t count, const Visit& visit) {
+  if (count <= 0) return;
+  int64_t stride = count * 5 / 8 + 1;
+  while (std::gcd(stride, count) != 1) ++stride;
+  for (int64_t done = 0, index = count - 1; done < count; ++done, index = (index + stride) % count) visit(index);
+}
+
+template <class K>
+void reduce_column(const K& kernel, int64_t col) {
+  double totals[K::kSums] = {};
+  float sums[K::kSums] = {};
+  scrambled(kernel.rows, [&](int64_t row) {
+    kernel.template terms<float>(row, col, sums);
+    for (int i = 0; i < K::kSums; ++i) totals[i] += sums[i];
+  });
+  for (int i = 0; i < K::kSums; ++i) sums[i] = static_cast<float>(totals[i]);
+  kernel.finish(col, sums);
+}
+
+template <class K>
+void run(const K& kernel) {
+  if constexpr (std::is_base_of_v<kernels::MapKernel, K>) {
+    scrambled(kernel.rows * kernel.cols,
+              [&](int64_t i) { kernel.template map<float>(i / kernel.cols, i % kernel.cols); });
+  } else if constexpr (std::is_base_of_v<kernels::ReduceKernel, K>) {
+    scrambled(kernel.cols, [&](int64_t col) { reduce_column(kernel, col); });
+  } else {
+    scrambled(kernel.count, [&](int64_t i) { kernel.template run<float>(i); });
+  }
+}
+
+}  // namespace
+
+bool is_shared(const kernels::Kernel& kernel) {
+  return kernel.visit([]<class K>(const K& /*arguments*/) { return kIsShared<K>; });
+}
+
+std::function<void()> defer(const kernels::Kernel& kernel, kernels::Backend& tuned, std::span<std::byte> scratch) {
+  return kernel.visit([&]<class K>(const K& arguments) -> std::function<void()> {
+    if constexpr (kIsShared<K>) {
+      return [arguments] { run(arguments); };
+    } else {
+      return [arguments, &tuned, scratch] { tuned.launch(arguments, scratch); };
+    }
+  });
+}
+
+}  // namespace berth::test
