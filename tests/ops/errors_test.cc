@@ -1,0 +1,157 @@
+// Each message names the op, the values that it got and what it expected.
+#include "support/errors.h"
+
+#include <gtest/gtest.h>
+
+#include "berth/allocator/error.h"
+#include "berth/core/ops/batch_norm.h"
+#include "berth/core/ops/convolution.h"
+#include "berth/core/ops/creation.h"
+#include "berth/core/ops/elementwise.h"
+#include "berth/core/ops/layout.h"
+#include "berth/core/ops/matmul.h"
+#include "berth/core/ops/reduction.h"
+#include "berth/core/ops/spatial.h"
+#include "berth/core/ops/update.h"
+#include "berth/core/ops/vision.h"
+#include "berth/placement/scope.h"
+#include "support/test_device.h"
+
+#define EXPECT_REFUSED(expression, ...) EXPECT_ERROR(InvalidArgument, expression, __VA_ARGS__)
+
+namespace berth {
+namespace {
+
+class OpErrors : public ::testing::Test {
+ protected:
+  DeviceScope on_{"cpu"};
+  Tensor matrix_ = zeros({2, 3});
+  Tensor image_ = zeros({1, 4, 5, 6});
+  Tensor bytes_ = zeros({1, 4, 5, 6}, DType::kUInt8);
+  Tensor channels_ = zeros({6});
+};
+
+TEST_F(OpErrors, Creation) {
+  Random random(0);
+  EXPECT_REFUSED(constant({1, 2, 3}, {2, 2}), "constant: ", "3 values", "expected 4", "[2, 2]");
+  EXPECT_REFUSED(from_bytes({}, {3}, DType::kFloat16), "from_bytes: ", "0 bytes", "expected 6");
+  EXPECT_REFUSED(uniform({2}, 3, 1, random), "uniform: ", "[3, 1)");
+  EXPECT_REFUSED(zeros({2, -3}), "[2, -3]", "negative");
+  EXPECT_REFUSED(empty({1LL << 40, 1LL << 40}), "1099511627776", "at most");
+  EXPECT_REFUSED(full({1, 1, 1, 1, 1, 1, 1}, 0), "at most 6 axes");
+  EXPECT_THROW(empty({1LL << 50}), OutOfMemory);
+}
+
+TEST_F(OpErrors, Elementwise) {
+  EXPECT_REFUSED(matrix_ + zeros({4, 3}), "add: ", "[2, 3]", "[4, 3]", "broadcast");
+  EXPECT_REFUSED(matrix_ - zeros({2}), "subtract: ", "[2, 3]", "[2]");
+  EXPECT_REFUSED(matrix_ * cast(matrix_, DType::kBFloat16), "multiply: ", "float32", "bfloat16", "one dtype");
+  EXPECT_REFUSED(matrix_ / Tensor(), "divide: ", "undefined");
+  EXPECT_REFUSED(affine(matrix_, 1, 0, DType::kInt32), "affine: ", "int32", "floating");
+  EXPECT_REFUSED(relu(bytes_), "relu: ", "uint8", "floating");
+  EXPECT_REFUSED(relu6(bytes_), "relu6: ", "uint8");
+  EXPECT_REFUSED(sigmoid(Tensor()), "sigmoid: ", "undefined");
+  EXPECT_REFUSED(silu(bytes_), "silu: ", "uint8");
+  EXPECT_REFUSED(softplus(bytes_), "softplus: ", "uint8");
+}
+
+TEST_F(OpErrors, Layout) {
+  EXPECT_REFUSED(slice(matrix_, 2, 0, 1), "slice: ", "[2, 3]", "axis 2");
+  EXPECT_REFUSED(slice(matrix_, 1, 2, 4), "slice: ", "[2, 4)", "[2, 3]");
+  EXPECT_REFUSED(slice(matrix_, 1, 2, 1), "slice: ", "[2, 1)");
+  EXPECT_REFUSED(permute(matrix_, {0, -2}), "permute: ", "[0, -2]", "[2, 3]");
+  EXPECT_REFUSED(permute(matrix_, {0}), "permute: ", "[0]");
+  EXPECT_REFUSED(reshape(matrix_, {4, -1}), "reshape: ", "[4, -1]", "6 elements");
+  EXPECT_REFUSED(reshape(matrix_, {-1, -1}), "reshape: ", "[-1, -1]");
+  EXPECT_REFUSED(reshape(zeros({0}), {0, -1}), "reshape: ", "[0, -1]");
+  EXPECT_REFUSED(concat({}, 0), "concat: ", "at least one");
+  EXPECT_REFUSED(concat({matrix_, zeros({2, 4})}, 0), "concat: ", "[2, 3]", "[2, 4]", "axis 0");
+  EXPECT_REFUSED(concat({image_, bytes_}, 0), "concat: ", "float32", "uint8");
+  EXPECT_REFUSED(concat({matrix_}, -3), "concat: ", "axis -3");
+  EXPECT_REFUSED(contiguous(Tensor()), "undefined");
+  EXPECT_REFUSED(cast(Tensor(), DType::kFloat16), "undefined");
+  EXPECT_REFUSED(to(Tensor(), Device("cpu")), "undefined");
+}
+
+TEST_F(OpErrors, ReductionsAndMatmul) {
+  EXPECT_REFUSED(sum(bytes_), "sum: ", "uint8", "floating");
+  EXPECT_REFUSED(mean(Tensor()), "mean: ", "undefined");
+  EXPECT_REFUSED(matmul(matrix_, matrix_), "matmul: ", "[2, 3] and [2, 3]", "[m, k] and [k, n]");
+  EXPECT_REFUSED(matmul(matrix_, zeros({3})), "matmul: ", "[3]");
+  EXPECT_REFUSED(matmul(matrix_, zeros({3, 2}, DType::kFloat16)), "matmul: ", "float16", "float32");
+}
+
+TEST_F(OpErrors, Convolution) {
+  const Tensor weights = zeros({4, 3, 3, 6});
+  EXPECT_REFUSED(conv2d(matrix_, weights), "conv2d: ", "[2, 3]", "[N, H, W, C]");
+  EXPECT_REFUSED(conv2d(bytes_, weights), "conv2d: ", "uint8");
+  EXPECT_REFUSED(conv2d(image_, zeros({4, 6, 3, 3})), "conv2d: ", "[1, 4, 5, 6]", "[4, 6, 3, 3]");
+  EXPECT_REFUSED(conv2d(image_, cast(weights, DType::kBFloat16)), "conv2d: ", "bfloat16", "float32");
+  EXPECT_REFUSED(conv2d(image_, weights, channels_), "conv2d: ", "bias", "[6]", "[4]");
+  EXPECT_REFUSED(conv2d(image_, zeros({4, 3, 3, 2}), {}, {.groups = 3}), "conv2d: ", "3 groups");
+  EXPECT_REFUSED(conv2d(image_, weights, {}, {.groups = 0}), "conv2d: ", "0 groups");
+  EXPECT_REFUSED(conv2d(image_, weights, {}, {.stride = {1, 0}}), "conv2d: ", "width", "stride 0");
+  EXPECT_REFUSED(conv2d(image_, weights, {}, {.padding = -1}), "conv2d: ", "padding -1");
+  EXPECT_REFUSED(conv2d(image_, weights, {}, {.padding = INT32_MAX}), "conv2d: ", "padding 2147483647");
+  EXPECT_REFUSED(conv2d(image_, weights, {}, {.dilation = 2}), "conv2d: ", "spans 5", "height is 4");
+}
+
+TEST_F(OpErrors, BatchNorm) {
+  const auto norm = [&](const Tensor& x, const BatchNormOptions& options) {
+    return batch_norm(x, channels_, channels_, {channels_, channels_}, options);
+  };
+  EXPECT_REFUSED(norm(channels_, {}), "batch_norm: ", "[6]", "[N, ..., C]");
+  EXPECT_REFUSED(norm(matrix_, {}), "batch_norm: ", "gamma", "[6]", "[3]");
+  EXPECT_REFUSED(batch_norm(image_, channels_, channels_, {}), "batch_norm: ", "running mean", "undefined");
+  EXPECT_REFUSED(norm(image_, {.momentum = 2}), "batch_norm: ", "momentum 2");
+  EXPECT_REFUSED(norm(image_, {.epsilon = -1}), "batch_norm: ", "epsilon -1");
+  EXPECT_REFUSED(norm(image_, {.residual = matrix_}), "batch_norm: ", "residual", "[2, 3]", "[1, 4, 5, 6]");
+  EXPECT_REFUSED(norm(image_, {.staged = {zeros({6}), zeros({5})}}), "batch_norm: ", "staged variance", "[5]");
+  EXPECT_REFUSED(norm(image_, {.into = image_}), "batch_norm: ", "overlaps");
+}
+
+TEST_F(OpErrors, Spatial) {
+  EXPECT_REFUSED(max_pool2d(matrix_), "max_pool2d: ", "[2, 3]", "[N, H, W, C]");
+  EXPECT_REFUSED(max_pool2d(image_, {.size = 17}), "max_pool2d: ", "size 17", "16");
+  EXPECT_REFUSED(max_pool2d(image_, {.size = 3, .padding = 2}), "max_pool2d: ", "padding 2");
+  EXPECT_REFUSED(max_pool2d(image_, {.size = 5}), "max_pool2d: ", "5", "[1, 4, 5, 6]");
+  EXPECT_REFUSED(upsample_nearest(image_, 0), "upsample_nearest: ", "factor is 0");
+  EXPECT_REFUSED(upsample_nearest(image_, INT32_MAX), "upsample_nearest: ", "too large");
+}
+
+TEST_F(OpErrors, Into) {
+  const Shape shape = {1, 8, 10, 6};
+  EXPECT_REFUSED(upsample_nearest(image_, 2, zeros({1, 8, 10, 5})), "`into`", "[1, 8, 10, 5]", "[1, 8, 10, 6]");
+  EXPECT_REFUSED(upsample_nearest(image_, 2, zeros(shape, DType::kFloat16)), "`into`", "float16", "float32");
+  EXPECT_REFUSED(upsample_nearest(image_, 2, permute(zeros({1, 6, 8, 10}), {0, 2, 3, 1})), "`into`", "strides");
+  EXPECT_REFUSED(upsample_nearest(image_, 2, to(zeros(shape), test::test_device())), "/device:TEST:0", "/device:CPU:0");
+}
+
+TEST_F(OpErrors, Vision) {
+  const DetectionLevel level = {zeros({1, 4, 5, 64}), image_, 8};
+  const BoxLabels labels = {zeros({3, 4}), zeros({3}, DType::kInt32), zeros({2}, DType::kInt32)};
+  EXPECT_NO_THROW(detection_loss({level}, labels));
+  EXPECT_REFUSED(detection_loss({}, labels), "detection_loss: ", "0 levels", "1 to 4");
+  EXPECT_REFUSED(detection_loss({level, level, level, level, level}, labels), "detection_loss: ", "5 levels");
+  EXPECT_REFUSED(detection_loss({level}, {matrix_, labels.classes, labels.offsets}), "boxes", "[2, 3]", "[2, 4]");
+  EXPECT_REFUSED(detection_loss({level}, {labels.boxes, zeros({3}), labels.offsets}), "classes", "float32", "int32");
+  EXPECT_REFUSED(detection_loss({level}, {labels.boxes, labels.classes, labels.classes}), "offsets", "[3]", "[2]");
+  EXPECT_REFUSED(decode_detections({{image_, image_, 8}}), "decode_detections: ", "[1, 4, 5, 6]", "[1, 4, 5, 64]");
+  EXPECT_REFUSED(decode_detections({{level.box_logits, image_, 0}}), "decode_detections: ", "stride 0");
+  EXPECT_REFUSED(decode_detections({level, {level.box_logits, zeros({1, 4, 5, 7}), 16}}), "[1, 4, 5, 7]");
+}
+
+TEST_F(OpErrors, Update) {
+  const auto flat = [](int64_t rows) { return zeros({rows, kFlatRow}); };
+  const FlatStatistics statistics = {flat(1), flat(1), flat(1)};
+  const Tensor state = make_update_state();
+  EXPECT_REFUSED(apply_update(UpdateRule::kSgd, {}, {flat(2), flat(3), flat(2)}, statistics, state),
+                 "apply_update: ", "[3, 64]", "[2, 64]");
+  EXPECT_REFUSED(apply_update(UpdateRule::kAdamW, {}, {flat(2), flat(2), flat(2)}, statistics, state),
+                 "apply_update: ", "undefined");
+  EXPECT_REFUSED(apply_update(UpdateRule::kSgd, {}, {flat(2), flat(2), flat(2)}, statistics, matrix_),
+                 "apply_update: ", "state", "[2, 3]");
+}
+
+}  // namespace
+}  // namespace berth
