@@ -1,0 +1,25 @@
+# Each examples/NAME.cc is the program NAME_example, and the test example_NAME runs it.
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+foreach(source ${sources})
+  cmake_path(GET source STEM name)
+  add_executable(${name}_example ${source})
+  target_link_libraries(${name}_example PRIVATE berth::berth)
+  add_dependencies(${name}_example berth_backends)
+  add_test(NAME example_${name} COMMAND ${name}_example)
+endforeach()
+
+# A test that matches output ignores the exit status, so this is a second one. The ops ran on the GPU, or the program
+# said why not.
+set(task "/job:localhost/replica:0/task:0")
+set(outputs)
+foreach(device GPU CPU)
+  set(on "${task}/device:${device}:0\n")
+  set(log "Device mapping:\n(${task}/device:[^\n]+ -> [^\n]+\n)+a: \\(Const\\): ${on}b: \\(Const\\): ${on}")
+  if(device STREQUAL CPU)
+    string(PREPEND log "soft placement falls back to /device:CPU:0: /device:GPU:0 [^\n]+\n.*")
+  endif()
+  list(APPEND outputs "${log}MatMul: \\(MatMul\\): ${on}\\[\\[22\\. 28\\.\\] \\[49\\. 64\\.\\]\\]\n$")
+endforeach()
+add_test(NAME example_matmul_output COMMAND matmul_example)
+set_tests_properties(example_matmul_output PROPERTIES PASS_REGULAR_EXPRESSION "${outputs}"
+                     ENVIRONMENT BERTH_MIN_LOG_LEVEL=0)
