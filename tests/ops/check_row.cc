@@ -271,6 +271,8 @@ void check_row(const Row& row) {
     ADD_FAILURE() << "threw: " << error.what();
   }
   EXPECT_EQ(get_memory_info(current_device()).current, memory_before) << "a leak";
+  // The next row then maps its own pages, and the test device has few to guard.
+  release_cached_memory(current_device());
 }
 
 }  // namespace berth::test

@@ -191,7 +191,7 @@ Array max_pool2d(const Array& x, const Array& chooser, int size, int stride, int
       const int64_t in_col = col * stride + tap % size - padding;
       if (!inside(x, in_row, in_col)) continue;
       for (int64_t c = 0; c < x.shape[3]; ++c) {
-        if (chooser.pixel(n, in_row, in_col)[c] <= best[c]) continue;
+        if (chooser.pixel(n, in_row, in_col)[c] <= best[c] || std::isnan(best[c])) continue;
         best[c] = chooser.pixel(n, in_row, in_col)[c];
         result.pixel(n, row, col)[c] = x.pixel(n, in_row, in_col)[c];
       }

@@ -24,6 +24,14 @@ void add(std::vector<Row>& rows, const std::string& suffix, std::initializer_lis
   for (const Row& row : more) rows.emplace_back(row).name += " " + suffix;
 }
 
+// Loss scaling relies on an overflow reaching the gradient's norm, so no op may swallow one.
+Input with_nan_and_infinity(const Shape& shape) {
+  Input input = {.shape = shape, .differentiable = false, .values = noise(0, shape.numel(), -3, 9)};
+  const float special[] = {NAN, INFINITY, -INFINITY};
+  for (size_t i = 0; i < input.values.size(); i += 11) input.values[i] = special[i % 3];
+  return input;
+}
+
 std::vector<Row> elementwise_rows() {
   std::vector<Row> rows;
   for (const Shape& shape : {Shape{}, Shape{3, 7}, Shape{2, 3, 5, 37}, Shape{0, 4}, Shape{3, 70, 131}}) {
@@ -48,6 +56,13 @@ std::vector<Row> elementwise_rows() {
          {"multiply", two, CALL(x[0] * x[1]), MATH(math::zip(x[0], x[1], std::multiplies()))},
          {"divide", two, CALL(x[0] / x[1]), MATH(math::zip(x[0], x[1], std::divides()))}});
   }
+  const Input special = with_nan_and_infinity({79});
+  add(rows, "of NaN and infinity",
+      {{"relu", {special}, CALL(relu(x[0])), MATH(math::map(x[0], math::relu))},
+       {"relu6", {special}, CALL(relu6(x[0])), MATH(math::map(x[0], math::relu6))},
+       {"sigmoid", {special}, CALL(sigmoid(x[0])), MATH(math::map(x[0], math::sigmoid))},
+       {"softplus", {special}, CALL(softplus(x[0])), MATH(math::map(x[0], math::softplus))},
+       {"scale", {special}, CALL(x[0] * 2.0F), MATH(math::add(x[0], x[0]))}});
   const auto half_minus_three = [](double v) { return v / 2 - 3; };
   rows.insert(
       rows.end(),
@@ -232,6 +247,7 @@ std::vector<Row> spatial_rows() {
           max_pool_row(in({1, 1, 2, 16}), 5, 1, 2),
           max_pool_row(in({1, 17, 18, 9}), 16, 1, 0),
           max_pool_row(in({1, 5, 4, 18}, 1, 1), 3, 1, 1),  // Every window is a tie.
+          max_pool_row(with_nan_and_infinity({1, 4, 5, 18}), 2, 1, 0),
           max_pool_row(in({0, 4, 4, 3}), 2, 0, 0),
           max_pool_row(in({2, 20, 21, 40}), 3, 1, 1),
           upsample_row({2, 3, 5, 19}, 2),
