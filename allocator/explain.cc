@@ -95,7 +95,7 @@ std::string verdict(const Pool& pool, const AllocatorStats& stats, const Occupan
         shrink);
   }
   const std::string_view cause = pool.capturing()   ? "free pages cannot move while a step is being captured"
-                                 : pool.can_remap() ? "what is free lies in pages that are partly in use"
+                                 : pool.can_remap() ? "memory comes in whole pages, and too many are partly in use"
                                                     : "this device cannot join free memory from separate regions";
   return fmt::format("{}. {}", cause,
                      stats.limit < capacity ? fmt::format("Raise the memory limit or fraction a little, or {}", shrink)

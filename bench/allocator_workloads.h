@@ -40,7 +40,8 @@ using HandleOf = decltype(std::declval<Heap>().get(0));
 
 inline void count_events(benchmark::State& state, size_t per_iteration) {
   using benchmark::Counter;
-  state.counters["per_event"] = Counter(per_iteration, Counter::kIsIterationInvariantRate | Counter::kInvert);
+  state.counters["per_event"] =
+      Counter(per_iteration, Counter::kIsIterationInvariantRate | Counter::kAvgThreads | Counter::kInvert);
 }
 
 // The threads of a benchmark start and stop their loops together, so the first may own the heap around its loop.

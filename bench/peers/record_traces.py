@@ -42,7 +42,7 @@ def record(workload: Workload, path: Path) -> None:
         model = build()
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(STEPS):
-            forward(model).square().mean().backward()
+            torch.autograd.backward(forward(model).square().mean())
             optimizer.step()
             optimizer.zero_grad()
 

@@ -32,7 +32,7 @@ def read_events(path: Path) -> list[Event]:
 def ns_per_event(events: list[Event], allocate: Callable[[int], int], free: Callable[[int], object]) -> float:
     """The median of five passes after a first."""
     passes = []
-    live = {}
+    live: dict[str, int] = {}
     for _ in range(6):
         start = time.thread_time_ns()
         for block, size in events:

@@ -73,6 +73,7 @@ struct Setting {
   bool allow_growth = true;
   bool virtual_memory = true;
   size_t largest_mapping = 0;
+  size_t streams = FakeDevice::kStreams;
 };
 
 class Model : public testing::TestWithParam<Setting> {};
@@ -98,7 +99,7 @@ TEST_P(Model, ThreadsAndStreamsOverAFailingSource) {
     const auto work = [&](uint64_t seed) {
       std::mt19937 random(seed);
       std::vector<Held> held;
-      const auto any_stream = [&] { return Stream{random() % FakeDevice::kStreams}; };
+      const auto any_stream = [&] { return Stream{random() % GetParam().streams}; };
       const auto free_one = [&] {
         const Held block = take_random(held, random);
         const Stream reader = random() % 8 == 0 ? any_stream() : block.stream;
@@ -147,7 +148,7 @@ TEST_P(Model, ThreadsAndStreamsOverAFailingSource) {
   EXPECT_EQ(overlaps, 0);
   EXPECT_EQ(spoiled, 0);
   EXPECT_GT(failures, 0);
-  EXPECT_GT(device.device_waits, 0);
+  EXPECT_EQ(device.device_waits > 0, GetParam().streams > 1);
   EXPECT_LE(device.peak_mapped + device.outside, kLimit);
   EXPECT_EQ(device.mapped, 0);
   EXPECT_EQ(device.ranges, 0);
@@ -156,6 +157,7 @@ TEST_P(Model, ThreadsAndStreamsOverAFailingSource) {
 INSTANTIATE_TEST_SUITE_P(, Model,
                          testing::Values(Setting{.name = "Growth"}, Setting{.name = "NoGrowth", .allow_growth = false},
                                          Setting{.name = "LargeMappings", .largest_mapping = 32 * kKiB},
+                                         Setting{.name = "OneStream", .streams = 1},
                                          Setting{.name = "PlainRegions", .virtual_memory = false}),
                          [](const auto& info) { return info.param.name; });
 
