@@ -38,6 +38,8 @@ class MallocHeap {
 template <class Heap>
 using HandleOf = decltype(std::declval<Heap>().get(0));
 
+inline std::string short_name(const Trace& trace) { return std::filesystem::path(trace.name).stem(); }
+
 inline void count_events(benchmark::State& state, size_t per_iteration) {
   using benchmark::Counter;
   state.counters["per_event"] =
@@ -122,7 +124,7 @@ void register_heap(const std::string& heap, const std::vector<Trace>& traces, in
       ->Range(1'000, most_live)
       ->ThreadRange(1, 16);
   for (const Trace& trace : traces) {
-    const std::string name = fmt::format("trace/{}/{}", std::filesystem::path(trace.name).stem().string(), heap);
+    const std::string name = fmt::format("trace/{}/{}", short_name(trace), heap);
     benchmark::RegisterBenchmark(name.c_str(), [&trace](benchmark::State& state) { whole_trace<Heap>(state, trace); });
   }
 }
