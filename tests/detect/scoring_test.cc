@@ -1,0 +1,107 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <fstream>
+#include <map>
+
+#include "berth/allocator/error.h"
+#include "berth/core/random.h"
+#include "berth/detect/metrics.h"
+#include "berth/detect/nms.h"
+
+namespace berth::detect {
+namespace {
+
+using Found = std::vector<std::pair<int32_t, float>>;
+
+Found classes_and_scores(const std::vector<Detection>& detections) {
+  Found found;
+  for (const Detection& detection : detections) found.emplace_back(detection.class_id, detection.score);
+  return found;
+}
+
+TEST(Nms, SuppressesWithinAClassOnly) {
+  const std::vector<float> boxes = {0, 0, 10, 10, 0, 0, 10, 9, 0, 0, 10, 8, 20, 20, 30, 30};
+  const std::vector<float> scores = {0.8F, 0.7F, 0.9F, 0.1F, 0.3F, 0.6F, 0.25F, 0.2F};
+  const auto run = [&](const NmsOptions& options) {
+    return classes_and_scores(non_maximum_suppression(boxes, scores, options));
+  };
+  EXPECT_EQ(run({}), (Found{{0, 0.9F}, {1, 0.6F}}));
+  EXPECT_EQ(run({.multi_label = true}), (Found{{0, 0.9F}, {1, 0.7F}}));
+  EXPECT_EQ(run({.iou = 0.95F}), (Found{{0, 0.9F}, {0, 0.8F}, {1, 0.6F}}));
+  EXPECT_EQ(run({.conf = 0.2F}), (Found{{0, 0.9F}, {1, 0.6F}, {0, 0.25F}}));
+  EXPECT_EQ(run({.max_det = 1}), (Found{{0, 0.9F}}));
+  EXPECT_EQ(non_maximum_suppression(boxes, scores)[0].box, (Box{0, 0, 10, 9}));
+}
+
+TEST(Nms, TakesTheBestCandidatesOfAFlood) {
+  constexpr int kAnchors = 20;
+  constexpr int kClasses = 5000;
+  std::vector<float> boxes;
+  for (float x = 0; boxes.size() < 4 * kAnchors; x += 2) boxes.insert(boxes.end(), {x, 0, x + 1, 1});
+  std::vector<float> scores(kAnchors * kClasses);
+  Random random(0);
+  for (float& score : scores) score = random.uniform();
+  const auto found = non_maximum_suppression(boxes, scores, {.conf = 0, .max_det = 1'000'000, .multi_label = true});
+  ASSERT_EQ(found.size(), kMaxNmsCandidates);
+  std::sort(scores.rbegin(), scores.rend());
+  for (size_t i = 0; i < found.size(); ++i) ASSERT_EQ(found[i].score, scores[i]);
+}
+
+TEST(Nms, SkipsWhatIsNotFiniteAndRefusesBadShapes) {
+  const std::vector<float> boxes = {0, 0, NAN, 1, 0, 0, 1, 1, 5, 5, 6, 6};
+  EXPECT_EQ(classes_and_scores(non_maximum_suppression(boxes, std::vector{0.9F, NAN, 0.5F})), (Found{{0, 0.5F}}));
+  EXPECT_TRUE(non_maximum_suppression({}, {}).empty());
+  EXPECT_THROW(non_maximum_suppression(boxes, std::vector{0.5F, 0.5F}), InvalidArgument);
+  EXPECT_THROW(non_maximum_suppression({}, {}, {.conf = 25}), InvalidArgument);
+}
+
+TEST(Map, MatchesPycocotools) {
+  std::ifstream golden(BERTH_SOURCE_DIR "/tests/detect/golden/map.txt");
+  // The images are added backwards, which must not matter.
+  std::map<int, std::pair<std::vector<Detection>, std::vector<Label>>, std::greater<>> images;
+  int compared = 0;
+  std::string tag;
+  for (int number = 0, class_id = 0; golden >> tag >> number >> class_id;) {
+    if (tag != "score") {
+      Box box;
+      float last = 0;
+      golden >> box.x0 >> box.y0 >> box.x1 >> box.y1 >> last;
+      if (tag == "found") images[number].first.push_back({box, class_id, last});
+      if (tag == "label") images[number].second.push_back({box, class_id, last != 0});
+      continue;
+    }
+    MapEvaluator evaluator(5, number);
+    for (const auto& [image, boxes] : images) evaluator.add(image, boxes.first, boxes.second);
+    const Score score = class_id < 0 ? evaluator.scores().all : evaluator.scores().classes[class_id];
+    Score expected;
+    golden >> expected.map50 >> expected.map50_95;
+    EXPECT_NEAR(score.map50, expected.map50, 1e-9);
+    EXPECT_NEAR(score.map50_95, expected.map50_95, 1e-9);
+    ++compared;
+  }
+  EXPECT_EQ(compared, 10);
+}
+
+TEST(Map, CountsAndIgnoresDifficultObjects) {
+  const Box first{0, 0, 10, 10};
+  const Box second{20, 0, 30, 10};
+  MapEvaluator evaluator(2);
+  evaluator.add(0, std::vector<Detection>{{second, 0, 0.9F}, {first, 0, 0.8F}, {first, 0, 0.1F}},
+                std::vector<Label>{{first}, {.box = second, .difficult = true}});
+  evaluator.add(1, {}, std::vector<Label>{{first}});
+  evaluator.add(2, {}, {});
+  const Scores scores = evaluator.scores();
+  EXPECT_EQ(scores.all.images, 3);
+  EXPECT_EQ(scores.all.boxes, 2);
+  EXPECT_EQ(scores.classes[0].images, 2);
+  EXPECT_EQ(scores.classes[1].boxes, 0);
+  EXPECT_NEAR(scores.all.map50_95, 51.0 / 101, 1e-12);
+  EXPECT_EQ(scores.all.precision, 1);
+  EXPECT_EQ(scores.all.recall, 0.5);
+  EXPECT_EQ(MapEvaluator(1).scores().all.map50, 0);
+  EXPECT_THROW(evaluator.add(3, std::vector<Detection>{{first, 2, 0.5F}}, {}), InvalidArgument);
+}
+
+}  // namespace
+}  // namespace berth::detect
