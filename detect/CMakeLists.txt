@@ -1,6 +1,7 @@
 find_package(JPEG REQUIRED)
 find_package(PNG REQUIRED)
 find_package(yaml-cpp REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(DETECT_LIBRARIES REQUIRED IMPORTED_TARGET libexif libwebp libwebpdemux stb)
 find_file(BERTH_FONT DejaVuSans.ttf PATHS /usr/share/fonts PATH_SUFFIXES truetype/dejavu dejavu-sans-fonts TTF REQUIRED
@@ -14,7 +15,7 @@ add_library(berth::detect ALIAS berth_detect)
 target_sources(berth_detect PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${headers})
 target_link_libraries(berth_detect
   PUBLIC berth
-  PRIVATE fmt::fmt Threads::Threads JPEG::JPEG PNG::PNG yaml-cpp PkgConfig::DETECT_LIBRARIES)
+  PRIVATE fmt::fmt Threads::Threads JPEG::JPEG PNG::PNG yaml-cpp nlohmann_json::nlohmann_json PkgConfig::DETECT_LIBRARIES)
 
 set_property(SOURCE draw.cc PROPERTY COMPILE_DEFINITIONS BERTH_FONT="${BERTH_FONT}")
 # The pixel loops vectorise well only with these. Their values are always finite.

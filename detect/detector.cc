@@ -1,0 +1,44 @@
+#include "berth/detect/detector.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "berth/allocator/error.h"
+#include "berth/detect/batches.h"
+#include "berth/detect/yolov8.h"
+#include "berth/placement/log.h"
+
+namespace berth::detect {
+namespace {
+
+const YoloScale* find_scale(std::string_view name) {
+  if (name.ends_with(".yaml")) name.remove_suffix(5);  // How Ultralytics names an untrained network.
+  const auto* found = std::find_if(kYoloScales.begin(), kYoloScales.end(),
+                                   [name](const YoloScale& scale) { return scale.name == name; });
+  return found == kYoloScales.end() ? nullptr : found;
+}
+
+}  // namespace
+
+bool is_architecture(std::string_view name) { return find_scale(name) != nullptr; }
+
+std::unique_ptr<Detector> make_detector(std::string_view architecture, int class_count) {
+  if (const YoloScale* scale = find_scale(architecture)) return std::make_unique<YoloV8>(*scale, class_count);
+  throw InvalidArgument(
+      fmt::format("no detector is called '{}'; expected yolov8n, yolov8s, yolov8m, yolov8l or yolov8x", architecture));
+}
+
+int usable_imgsz(const Detector& detector, int imgsz) {
+  if (imgsz < 1 || imgsz > kMaxImgsz)
+    throw InvalidArgument(fmt::format("imgsz is {}, expected 1 to {}", imgsz, kMaxImgsz));
+  const int stride = detector.stride();
+  const int usable = (imgsz + stride - 1) / stride * stride;
+  if (usable != imgsz) {
+    log_once(LogLevel::kWarning, fmt::format("imgsz={} is raised to {}, since {} needs a multiple of {}", imgsz, usable,
+                                             detector.architecture(), stride));
+  }
+  return usable;
+}
+
+}  // namespace berth::detect

@@ -1,0 +1,26 @@
+// From a host batch to its gradients, on the current device.
+#pragma once
+
+#include "berth/detect/batches.h"
+#include "berth/detect/detector.h"
+#include "berth/train/optimizer.h"
+
+namespace berth::detect {
+
+// What activations are computed in on the current device.
+DType compute_dtype(bool amp);
+
+// Sends bytes [size, height, width, 3] to the device, and scales them there.
+Tensor upload_images(const std::vector<uint8_t>& pixels, const Shape& shape, DType dtype);
+// The capacity is a power of two, so that few shapes occur.
+BoxLabels upload_labels(const TrainingBatch& batch);
+
+// YOLOv8's clipping and moving average, and loss scaling if `dtype` needs it.
+optim::StepOptions step_options(DType dtype);
+
+// Adds the gradient of the batch's total loss to the parameters', and gives the detector's three losses. It does not
+// wait for the device.
+Tensor accumulate_gradients(const Detector& detector, const optim::Optimizer& optimizer, const TrainingBatch& batch,
+                            DType dtype, const DetectionLossOptions& gains = {});
+
+}  // namespace berth::detect

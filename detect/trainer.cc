@@ -1,0 +1,192 @@
+#include "berth/detect/trainer.h"
+
+#include <fmt/core.h>
+
+#include <chrono>
+
+#include "berth/core/ops/creation.h"
+#include "berth/core/ops/elementwise.h"
+#include "berth/detect/inference.h"
+#include "berth/detect/run_folder.h"
+#include "berth/detect/step.h"
+#include "berth/placement/log.h"
+#include "berth/placement/scope.h"
+#include "recipe.h"
+#include "run_record.h"
+
+namespace berth::detect {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
+
+// Empty for the name of an architecture.
+Model starting_weights(const std::string& model) {
+  if (is_architecture(model)) return {};
+  if (std::error_code ignored; !std::filesystem::exists(model, ignored)) {
+    throw InvalidArgument(
+        fmt::format("model '{}' is neither a file nor yolov8n, yolov8s, yolov8m, yolov8l or yolov8x", model));
+  }
+  return load_model(model);
+}
+
+// Makes the network to train, and notes in `plan` where its weights came from.
+std::unique_ptr<Detector> starting_detector(const Model& start, Dataset& dataset, TrainingPlan& plan) {
+  if (std::is_permutation(start.classes.begin(), start.classes.end(), dataset.classes.begin(), dataset.classes.end())) {
+    match_classes(dataset, start.classes);
+  }
+  seed_weights(plan.options.seed);
+  auto detector = make_detector(start.detector ? start.detector->architecture() : plan.options.model,
+                                static_cast<int>(dataset.classes.size()));
+  plan.from_scratch = !start.detector;
+  if (start.detector) plan.not_loaded = detector->load_state_dict(start.detector->state_dict(), false);
+  plan.architecture = detector->architecture();
+  for (const Parameter& parameter : detector->parameters()) {
+    if (parameter.role != Role::kStatistic) plan.parameters += parameter.value.numel();
+  }
+  return detector;
+}
+
+// The batches of a run, epoch by epoch.
+class Loop {
+ public:
+  Loop(const Recipe& recipe, const Detector& detector, TrainingData data, DType dtype)
+      : recipe_(recipe),
+        detector_(detector),
+        data_(std::move(data)),
+        dtype_(dtype),
+        optimizer_(recipe.make_optimizer(detector.parameters(), dtype)) {}
+
+  const optim::Optimizer& optimizer() const { return optimizer_; }
+  double seconds() const { return seconds_since(start_); }
+
+  TrainingProgress run_epoch(int epoch, const std::function<void(const TrainingProgress&)>& report) {
+    const TrainOptions& options = recipe_.options();
+    const auto epoch_start = Clock::now();
+    auto last_report = epoch_start;
+    auto batches = data_.epoch({.seed = options.seed,
+                                .epoch = static_cast<uint32_t>(epoch),
+                                .batch_size = options.batch,
+                                .workers = *options.workers,
+                                .mosaic = recipe_.has_mosaic(epoch)});
+    TrainingProgress progress{.epoch = epoch + 1, .batches = std::min(batches.size(), recipe_.batches() - done_)};
+    Tensor loss_sums = zeros({3});
+    int64_t images = 0;
+    while (progress.batch < progress.batches) {
+      const TrainingBatch batch = batches.next().value();
+      loss_sums = loss_sums + learn_from(batch);
+      images += batch.size;
+      // Reading the losses waits for the device, so it is done rarely.
+      if (++progress.batch < progress.batches && (!report || seconds_since(last_report) < 0.25)) continue;
+      const std::vector<float> means = (loss_sums * (1 / static_cast<float>(progress.batch))).to_vector();
+      std::copy(means.begin(), means.end(), progress.losses.begin());
+      progress.images_per_s = static_cast<double>(images) / seconds_since(epoch_start);
+      progress.seconds = seconds();
+      progress.seconds_left =
+          progress.seconds * static_cast<double>(recipe_.batches() - done_) / static_cast<double>(done_);
+      if (report) report(progress);
+      last_report = Clock::now();
+    }
+    check_for_divergence(progress.epoch);
+    return progress;
+  }
+
+ private:
+  Tensor learn_from(const TrainingBatch& batch) {
+    recipe_.schedule(optimizer_, done_);
+    Tensor losses = accumulate_gradients(detector_, optimizer_, batch, dtype_, recipe_.options().gains);
+    if (++accumulated_ >= recipe_.accumulation(done_) || done_ + 1 == recipe_.batches()) {
+      optimizer_.step();
+      optimizer_.zero_grad();
+      accumulated_ = 0;
+    } else {
+      optimizer_.accumulate();
+    }
+    ++done_;
+    return losses;
+  }
+
+  void check_for_divergence(int epoch) {
+    // Loss scaling finds its scale by skipping steps, at most this many in a row.
+    constexpr int kMostSkipped = 24;
+    const UpdateState now = optimizer_.state();
+    const int skipped = now.skipped_steps - state_.skipped_steps;
+    skipped_in_a_row_ = now.steps > state_.steps ? 0 : skipped_in_a_row_ + skipped;
+    state_ = now;
+    if (skipped_in_a_row_ > kMostSkipped) {
+      throw Error(
+          fmt::format("training diverged: by epoch {}, the gradients of {} updates in a row were not finite. "
+                      "Try a lower lr0, or amp=false",
+                      epoch, skipped_in_a_row_));
+    }
+    if (skipped > 0 && dtype_ != DType::kFloat16) {
+      log(LogLevel::kWarning,
+          fmt::format("epoch {} skipped {} updates whose gradients were not finite", epoch, skipped));
+    }
+  }
+
+  const Recipe& recipe_;
+  const Detector& detector_;
+  TrainingData data_;
+  DType dtype_;
+  optim::Optimizer optimizer_;
+  Clock::time_point start_ = Clock::now();
+  int64_t done_ = 0;
+  int64_t accumulated_ = 0;
+  UpdateState state_;
+  int skipped_in_a_row_ = 0;
+};
+
+}  // namespace
+
+TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callbacks) {
+  check(options);
+  TrainingPlan plan{.options = options, .dtype = compute_dtype(options.amp)};
+  Model start = starting_weights(options.model);
+  Dataset dataset = read_dataset(options.data, {.splits = {Split::kTrain, Split::kVal}, .strict = options.strict});
+  const std::unique_ptr<Detector> detector = starting_detector(std::exchange(start, {}), dataset, plan);
+  const int imgsz = plan.options.imgsz = usable_imgsz(*detector, options.imgsz);
+
+  plan.classes = dataset.classes;
+  plan.findings = dataset.findings;
+  plan.train_images = std::ssize(dataset.images(Split::kTrain));
+  plan.val_images = std::ssize(dataset.images(Split::kVal));
+  const Recipe recipe(plan.options, plan.train_images, detector->class_count());
+  plan.options = recipe.options();
+  plan.epochs = recipe.epochs();
+  plan.batches = recipe.batches();
+
+  const Model averaged{make_detector(plan.architecture, detector->class_count()), plan.classes, imgsz};
+  averaged.detector->set_training(false);
+  const EvaluationData val(std::move(dataset.images(Split::kVal)),
+                           {.imgsz = imgsz, .batch_size = options.batch, .stride = detector->stride()});
+  Loop loop(recipe, *detector,
+            TrainingData(std::move(dataset.images(Split::kTrain)), {.imgsz = imgsz, .augment = options.augment}),
+            plan.dtype);
+
+  plan.folder = make_run_folder(options.project, options.name, options.exist_ok);
+  const std::filesystem::path weights = make_run_folder(plan.folder, "weights", true);
+  start_record(plan, current_device());
+  if (callbacks.on_start) callbacks.on_start(plan);
+
+  TrainingResult result{plan.folder};
+  for (int epoch = 0; epoch < plan.epochs; ++epoch) {
+    EpochResult outcome{loop.run_epoch(epoch, callbacks.on_progress)};
+    averaged.detector->load_state_dict(loop.optimizer().averaged_state_dict());
+    save_model(weights / "last.safetensors", averaged);
+    outcome.scores = validate(*averaged.detector, val,
+                              {.nms = kValidationNms, .dtype = plan.dtype, .workers = *plan.options.workers});
+    outcome.progress.seconds = loop.seconds();
+    outcome.is_best = outcome.scores.all.map50_95 >= result.best.scores.all.map50_95;
+    if (outcome.is_best) {
+      save_model(weights / "best.safetensors", averaged);
+      result.best = outcome;
+    }
+    record_epoch(plan.folder, outcome, loop.optimizer());
+    if (callbacks.on_epoch) callbacks.on_epoch(outcome);
+  }
+  return result;
+}
+
+}  // namespace berth::detect
