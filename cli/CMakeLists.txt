@@ -1,0 +1,11 @@
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(berth_cli ${sources})
+set_target_properties(berth_cli PROPERTIES OUTPUT_NAME berth)
+target_link_libraries(berth_cli PRIVATE berth::detect fmt::fmt CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_compile_definitions(berth_cli PRIVATE BERTH_VERSION="${PROJECT_VERSION}")
+# Nothing here is on a hot path, and the argument and JSON libraries are slow to optimise.
+target_compile_options(berth_cli PRIVATE -O0)
+add_dependencies(berth_cli berth_backends)

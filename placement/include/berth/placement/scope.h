@@ -21,6 +21,9 @@ class DeviceScope {
   DeviceScope(const DeviceScope&) = delete;
   DeviceScope& operator=(const DeviceScope&) = delete;
 
+  // Whether the CPU stands in for the device that was asked for.
+  bool fell_back() const { return target_.fell_back; }
+
  private:
   friend Device current_device();
   friend Device place(std::string_view op_type, std::string_view name, const Device* inputs);

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include <memory>
+
+#include "options.h"
+
+namespace berth::cli {
+
+// What a command leaves for standard output: the text, or with --json the object.
+struct Report {
+  std::string text;
+  nlohmann::ordered_json json = nlohmann::ordered_json::object();
+};
+
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  virtual void declare(Options& options) = 0;
+  // Runs with the options set. Progress goes to standard error.
+  virtual Report run() = 0;
+};
+
+std::unique_ptr<Command> train_command();
+std::unique_ptr<Command> val_command();
+std::unique_ptr<Command> predict_command();
+std::unique_ptr<Command> bench_command();
+std::unique_ptr<Command> devices_command();
+std::unique_ptr<Command> shapes_command();
+
+}  // namespace berth::cli

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "berth/placement/device.h"
+#include "options.h"
+
+namespace berth::cli {
+
+// The options of every command that computes.
+class DeviceOptions {
+ public:
+  void declare(Options& options);
+  // Applies them, and says on standard error which device that gave and why.
+  Device open() const;
+
+ private:
+  std::string device_ = "auto";
+  std::optional<int> threads_;
+  std::optional<double> memory_fraction_;
+  std::optional<Bytes> memory_limit_;
+  std::optional<bool> allow_growth_;
+  std::optional<bool> allow_soft_placement_;
+  std::optional<bool> log_device_placement_;
+};
+
+// Says on standard error what is computed in, and why if `amp` made no difference.
+void announce_precision(bool amp, DType dtype);
+
+}  // namespace berth::cli

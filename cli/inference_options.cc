@@ -1,0 +1,48 @@
+#include "inference_options.h"
+
+#include "berth/detect/step.h"
+
+namespace berth::cli {
+
+void InferenceOptions::declare(Options& options) {
+  options.add("model", model, "A weights file");
+  options.add("imgsz", imgsz, "The images' long side, in pixels; by default what the model was trained at");
+  options.add("batch", batch, "Images in a batch");
+  options.add("conf", nms.conf, "Keep detections that score above this");
+  options.add("iou", nms.iou, "Drop a box that overlaps a better one of its class by more than this");
+  options.add("max_det", nms.max_det, "The most detections in an image");
+  options.add("amp", amp, "Compute in 16 bits where that is faster");
+  options.add("workers", workers, "Threads that load images");
+  device.declare(options);
+}
+
+Device InferenceOptions::open() const {
+  if (model.empty() || detect::is_architecture(model)) {
+    throw InvalidArgument(
+        "expected model= to name trained weights, such as runs/detect/train/weights/best.safetensors");
+  }
+  detect::require_range("batch", batch, 1, detect::kMaxBatch);
+  detect::require_range("conf", nms.conf, 0, 1);
+  detect::require_range("iou", nms.iou, 0, 1);
+  detect::require_range("max_det", nms.max_det, 1, detect::kMaxNmsCandidates);
+  return device.open();
+}
+
+detect::Model InferenceOptions::load() const {
+  announce_precision(amp, detect::compute_dtype(amp));
+  detect::Model loaded = detect::load_model(model);
+  loaded.imgsz = detect::usable_imgsz(*loaded.detector, imgsz.value_or(loaded.imgsz.value_or(640)));
+  fmt::print(stderr, "model      {}, {} classes, from {}, at {} pixels\n", loaded.detector->architecture(),
+             loaded.detector->class_count(), model, *loaded.imgsz);
+  return loaded;
+}
+
+detect::EvaluationData InferenceOptions::batches(std::vector<detect::LabelledImage> images,
+                                                 const detect::Model& loaded) const {
+  return {std::move(images),
+          {.imgsz = *loaded.imgsz, .batch_size = batch, .stride = loaded.detector->stride(), .cache_bytes = 0}};
+}
+
+detect::InferenceOptions InferenceOptions::settings() const { return {nms, detect::compute_dtype(amp), workers}; }
+
+}  // namespace berth::cli

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "berth/detect/inference.h"
+#include "berth/detect/train_options.h"
+#include "device_options.h"
+
+namespace berth::cli {
+
+// The options that `val` and `predict` share.
+struct InferenceOptions {
+  void declare(Options& options);
+  // Checks the options, and opens the device.
+  Device open() const;
+  // Onto the current device. The result's imgsz is the one to use.
+  detect::Model load() const;
+  // For a single pass over the images.
+  detect::EvaluationData batches(std::vector<detect::LabelledImage> images, const detect::Model& loaded) const;
+  detect::InferenceOptions settings() const;
+
+  detect::NmsOptions nms;
+  int batch = 16;
+  std::string model;
+  std::optional<int> imgsz;
+  bool amp = false;
+  int workers = detect::default_workers();
+  DeviceOptions device;
+};
+
+}  // namespace berth::cli

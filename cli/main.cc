@@ -1,0 +1,93 @@
+#include <cstdio>
+
+#include "berth/allocator/allocator.h"
+#include "command.h"
+
+namespace berth::cli {
+namespace {
+
+struct Entry {
+  std::string_view name;
+  std::string_view summary;
+  std::unique_ptr<Command> (*make)();
+};
+
+constexpr Entry kCommands[] = {
+    {"train", "Train a detector", train_command},
+    {"val", "Score a detector on labelled images", val_command},
+    {"predict", "Find objects in images, and draw them", predict_command},
+    {"bench", "Time whole training steps", bench_command},
+    {"devices", "List the devices, and say which is the default and why", devices_command},
+    {"shapes", "Generate a small data set of coloured shapes", shapes_command},
+};
+
+enum ExitCode { kDone = 0, kFailed = 1, kBadInput = 2, kDeviceUnusable = 3, kOutOfMemory = 4 };
+
+std::string usage() {
+  std::string text = "Usage: berth COMMAND [key=value ...] [--json]\n\n";
+  for (const Entry& entry : kCommands) text += fmt::format("  {:<10}{}\n", entry.name, entry.summary);
+  return text + "\n'berth COMMAND --help' lists a command's options.\n";
+}
+
+const Entry& find_command(std::string_view name) {
+  std::vector<std::string> names;
+  for (const Entry& entry : kCommands) {
+    if (entry.name == name) return entry;
+    names.emplace_back(entry.name);
+  }
+  throw InvalidArgument(fmt::format("unknown command '{}'.{}\n{}", name, suggestion(name, names), usage()));
+}
+
+void print_json(const nlohmann::ordered_json& json) {
+  fmt::print("{}\n", json.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
+}
+
+void run(std::vector<std::string> arguments, bool& as_json) {
+  if (arguments.empty()) throw InvalidArgument("no command given\n" + usage());
+  const std::string name = arguments[0];
+  arguments.erase(arguments.begin());
+  if (name == "--help" || name == "-h" || name == "help") return fmt::print("{}", usage());
+  if (name == "--version" || name == "version") return fmt::print("berth {}\n", BERTH_VERSION);
+
+  const Entry& entry = find_command(name);
+  const std::unique_ptr<Command> command = entry.make();
+  Options options;
+  command->declare(options);
+  options.add("json", as_json, "Print one JSON object on standard output");
+  if (!parse_arguments(entry.name, entry.summary, options, arguments)) return;
+  const Report report = command->run();
+  as_json ? print_json(report.json) : fmt::print("{}", report.text);
+  if (std::fflush(stdout) != 0) throw FileError("cannot write to standard output");
+}
+
+int fail(ExitCode code, const std::exception& error, bool as_json) {
+  std::fprintf(stderr, "berth: %s\n", error.what());
+  if (as_json) print_json({{"error", error.what()}, {"exit_code", code}});
+  return code;
+}
+
+}  // namespace
+}  // namespace berth::cli
+
+int main(int argc, char** argv) {
+  using namespace berth::cli;
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  // Known before parsing, so that a mistake in the arguments is reported as JSON too.
+  bool as_json = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
+  try {
+    run(arguments, as_json);
+    return kDone;
+  } catch (const berth::InvalidArgument& error) {
+    return fail(kBadInput, error, as_json);
+  } catch (const berth::FileError& error) {
+    return fail(kBadInput, error, as_json);
+  } catch (const berth::DeviceError& error) {
+    return fail(kDeviceUnusable, error, as_json);
+  } catch (const berth::OutOfMemory& error) {
+    return fail(kOutOfMemory, error, as_json);
+  } catch (const std::bad_alloc&) {
+    return fail(kOutOfMemory, berth::Error("out of host memory"), as_json);
+  } catch (const std::exception& error) {
+    return fail(kFailed, error, as_json);
+  }
+}

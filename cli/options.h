@@ -1,0 +1,75 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "berth/allocator/error.h"
+
+namespace berth::cli {
+
+// A number of bytes, which may be typed as "512MiB".
+struct Bytes {
+  size_t count = 0;
+};
+
+// Each throws InvalidArgument, saying what was expected.
+void parse(const std::string& text, std::string& value);
+void parse(const std::string& text, bool& value);
+void parse(const std::string& text, Bytes& value);
+
+template <class Number>
+requires std::is_arithmetic_v<Number>
+void parse(const std::string& text, Number& value) {
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error == std::errc::result_out_of_range) throw InvalidArgument("the number is out of range");
+  if (error == std::errc() && end == text.data() + text.size()) return;
+  throw InvalidArgument(std::is_floating_point_v<Number> ? "expected a number"
+                        : std::is_signed_v<Number>       ? "expected a whole number"
+                                                         : "expected a whole number, 0 or more");
+}
+
+template <class T>
+void parse(const std::string& text, std::optional<T>& value) {
+  parse(text, value.emplace());
+}
+
+struct Option {
+  std::string name;
+  std::string meaning;
+  std::string default_text;  // Empty if there is none to show.
+  bool is_switch = false;
+  std::function<void(const std::string&)> set;
+};
+
+// The options of one command. Each is bound to a variable, which holds its default and outlives this.
+class Options {
+ public:
+  template <class T>
+  void add(std::string name, T& value, std::string meaning) {
+    Option option{.name = std::move(name),
+                  .meaning = std::move(meaning),
+                  .is_switch = std::is_same_v<T, bool> || std::is_same_v<T, std::optional<bool>>,
+                  .set = [&value](const std::string& text) { parse(text, value); }};
+    if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>)
+      option.default_text = fmt::format("{}", value);
+    all.push_back(std::move(option));
+  }
+
+  std::vector<Option> all;
+  std::string positional;  // The option that a bare word sets, if any.
+};
+
+// Sets the options from `key=value`, `--key=value` and `--key value`. Returns false if it only printed the help, as was
+// asked. Throws InvalidArgument, with a suggestion for an unknown key.
+bool parse_arguments(std::string_view command, std::string_view summary, const Options& options,
+                     const std::vector<std::string>& arguments);
+
+// " Did you mean 'epochs'?", or nothing if no name is close.
+std::string suggestion(std::string_view typed, const std::vector<std::string>& names);
+
+}  // namespace berth::cli

@@ -1,0 +1,123 @@
+#include <set>
+
+#include "berth/detect/draw.h"
+#include "berth/placement/scope.h"
+#include "inference_options.h"
+#include "output_options.h"
+#include "progress.h"
+#include "scores.h"
+
+namespace berth::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// A JPEG for each image, under its own stem. Images that share a stem are numbered.
+std::vector<fs::path> picture_paths(const std::vector<detect::LabelledImage>& images, const fs::path& folder) {
+  std::vector<fs::path> paths;
+  std::set<std::string> taken;
+  std::map<std::string, int> repeats;
+  for (const detect::LabelledImage& image : images) {
+    const std::string stem = image.path.stem();
+    std::string name = stem;
+    while (!taken.insert(name).second) name = fmt::format("{}-{}", stem, ++repeats[stem] + 1);
+    paths.push_back(folder / (name + ".jpg"));
+  }
+  return paths;
+}
+
+// Such as "2 circle, 1 square".
+std::string tally(const std::vector<detect::Detection>& detections, const std::vector<std::string>& classes) {
+  std::map<int, int> counts;
+  for (const detect::Detection& detection : detections) ++counts[detection.class_id];
+  std::string text;
+  for (const auto& [id, count] : counts) text += fmt::format("{}{} {}", text.empty() ? "" : ", ", count, classes[id]);
+  return text.empty() ? "nothing" : text;
+}
+
+nlohmann::ordered_json describe(const detect::LabelledImage& image, const std::vector<detect::Detection>& detections,
+                                const std::vector<std::string>& classes) {
+  auto boxes = nlohmann::ordered_json::array();
+  for (const auto& [box, id, score] : detections) {
+    boxes.push_back(
+        {{"class", id}, {"name", classes[id]}, {"score", score}, {"box", {box.x0, box.y0, box.x1, box.y1}}});
+  }
+  return {{"path", image.path.string()}, {"width", image.size.width}, {"height", image.size.height}, {"boxes", boxes}};
+}
+
+class Predict final : public Command {
+ public:
+  void declare(Options& options) override {
+    options.add("source", source_, "An image, or a folder of them");
+    options.add("save", save_, "Write each image with its detections drawn on");
+    output_.declare(options);
+    options.add("exist_ok", exist_ok_, "Write into the folder even if it exists");
+    inference_.declare(options);
+  }
+
+  Report run() override {
+    if (source_.empty()) throw InvalidArgument("expected source= to name an image, or a folder of them");
+    const Device device = inference_.open();
+    const DeviceScope on(device);
+    const detect::Model model = inference_.load();
+    std::vector<std::string> classes = model.classes;
+    while (std::ssize(classes) < model.detector->class_count()) classes.push_back(std::to_string(classes.size()));
+    detect::ImageSource source = detect::read_source(source_);
+    announce_findings(source.findings);
+    const detect::EvaluationData data = inference_.batches(std::move(source.images), model);
+    const std::vector<detect::LabelledImage>& images = data.images();
+
+    std::vector<std::vector<detect::Detection>> found(images.size());
+    Progress progress;
+    int64_t done = 0;
+    const auto advance = [&](std::string_view verb) {
+      const int64_t number = done++ % std::ssize(images) + 1;
+      progress.update(fmt::format("{} {}/{}", verb, number, images.size()),
+                      static_cast<double>(number) / static_cast<double>(images.size()));
+    };
+    predict(*model.detector, data, inference_.settings(), [&](int64_t i, std::vector<detect::Detection> detections) {
+      found[i] = std::move(detections);
+      advance("detecting");
+    });
+
+    Report report{.json = {{"device", device.name()}, {"images", nlohmann::ordered_json::array()}}};
+    for (size_t i = 0; i < images.size(); ++i) {
+      report.text += printable(fmt::format("{}: {}", images[i].path.string(), tally(found[i], classes))) + "\n";
+      report.json["images"].push_back(describe(images[i], found[i], classes));
+    }
+    if (!save_) return report;
+
+    const fs::path folder = output_.make_folder(exist_ok_);
+    const std::vector<fs::path> pictures = picture_paths(images, folder);
+    const auto draw = [&](int64_t i) {
+      if (std::error_code absent; fs::equivalent(images[i].path, pictures[i], absent)) {
+        throw FileError(fmt::format("{} would be drawn over; choose another project= or name=", pictures[i].string()));
+      }
+      detect::Image picture = detect::read_image(images[i].path);
+      draw_detections(picture, found[i], classes);
+      write_image(pictures[i], picture);
+      return i;
+    };
+    Loader<int64_t> drawn(std::ssize(images), draw, {.workers = 2 * inference_.workers});
+    while (const auto i = drawn.next()) {
+      report.json["images"][*i]["picture"] = pictures[*i].string();
+      advance("drawing");
+    }
+    report.text += fmt::format("The pictures are in {}\n", folder.string());
+    report.json["folder"] = folder.string();
+    return report;
+  }
+
+ private:
+  std::string source_;
+  bool save_ = true;
+  bool exist_ok_ = false;
+  OutputOptions output_{"runs/detect", "predict"};
+  InferenceOptions inference_{.batch = 4};
+};
+
+}  // namespace
+
+std::unique_ptr<Command> predict_command() { return std::make_unique<Predict>(); }
+
+}  // namespace berth::cli

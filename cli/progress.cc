@@ -1,0 +1,55 @@
+#include "progress.h"
+
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace berth::cli {
+
+Progress::Progress() : on_terminal_(isatty(STDERR_FILENO) != 0) {}
+
+void Progress::update(const std::string& text, double done) {
+  if (!on_terminal_) {
+    if (done < 1 && std::chrono::steady_clock::now() - last_line_ > std::chrono::seconds(30)) print(text);
+    return;
+  }
+  winsize window{};
+  const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
+  const int room = std::min(columns - static_cast<int>(text.size()) - 4, 20);
+  const std::string bar = room < 4 ? "" : fmt::format(" [{:<{}}]", std::string(std::lround(done * room), '#'), room);
+  // A line that wrapped could not be redrawn. The cursor is left at its start, so that a message overwrites it.
+  fmt::print(stderr, "{}\x1b[K\r", (text + bar).substr(0, columns - 1));
+  drawn_ = true;
+}
+
+void Progress::print(const std::string& line) {
+  erase();
+  fmt::print(stderr, "{}\n", line);
+  last_line_ = std::chrono::steady_clock::now();
+}
+
+void Progress::erase() {
+  if (drawn_) std::fputs("\x1b[K", stderr);
+  drawn_ = false;
+}
+
+std::string format_duration(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole < 60) return fmt::format("{}s", whole);
+  return whole < 3600 ? fmt::format("{}m{:02}s", whole / 60, whole % 60)
+                      : fmt::format("{}h{:02}m", whole / 3600, whole / 60 % 60);
+}
+
+std::string printable(std::string_view text) {
+  std::string result;
+  for (const char letter : text) {
+    const auto code = static_cast<unsigned char>(letter);
+    result += code < 0x20 || code == 0x7F ? fmt::format("\\x{:02x}", code) : std::string(1, letter);
+  }
+  return result;
+}
+
+}  // namespace berth::cli

@@ -1,0 +1,84 @@
+#include "berth/allocator/bytes.h"
+#include "berth/detect/trainer.h"
+#include "berth/placement/devices.h"
+#include "berth/placement/scope.h"
+#include "device_options.h"
+#include "progress.h"
+#include "scores.h"
+
+namespace berth::cli {
+namespace {
+
+void announce(const detect::TrainingPlan& plan) {
+  const detect::TrainOptions& options = plan.options;
+  announce_precision(options.amp, plan.dtype);
+  fmt::print(stderr, "model      {}, {} parameters, {}\n", plan.architecture, plan.parameters,
+             plan.from_scratch ? "from scratch (random weights)" : "from " + options.model);
+  for (const std::string& name : plan.not_loaded) {
+    fmt::print(stderr, "           {} starts from scratch, as the number of classes differs\n", name);
+  }
+  fmt::print(stderr, "data       {} train and {} val images, {} classes, at {} pixels\n", plan.train_images,
+             plan.val_images, plan.classes.size(), options.imgsz);
+  announce_findings(plan.findings);
+  fmt::print(stderr, "schedule   {} epochs, {} batches of {}, {} from a rate of {:.4g}\n", plan.epochs, plan.batches,
+             options.batch, options.optimizer, *options.lr0);
+  fmt::print(stderr, "folder     {}\n", plan.folder.string());
+}
+
+std::string status(const detect::TrainingProgress& now, int epochs, const Device& device) {
+  return fmt::format("{:>{}}/{} {}:{} {}  box {:.3f} cls {:.3f} dfl {:.3f}  {:.1f} img/s  {} left", now.epoch,
+                     fmt::formatted_size("{}", epochs), epochs, device.type(), device.index(),
+                     format_bytes(get_memory_info(device).reserved), now.losses[0], now.losses[1], now.losses[2],
+                     now.images_per_s, format_duration(now.seconds_left));
+}
+
+class Train final : public Command {
+ public:
+  void declare(Options& options) override {
+    for_each_option(options_,
+                    [&](const char* name, auto& value, const char* meaning) { options.add(name, value, meaning); });
+    device_.declare(options);
+  }
+
+  Report run() override {
+    check(options_);
+    const Device device = device_.open();
+    const DeviceScope on(device);
+    Progress progress;
+    detect::TrainingPlan plan;
+    double seconds = 0;
+    const auto on_progress = [&](const detect::TrainingProgress& now) {
+      progress.update(fmt::format("{}  {}/{}", status(now, plan.epochs, device), now.batch, now.batches),
+                      static_cast<double>(now.batch) / static_cast<double>(now.batches));
+    };
+    const auto on_epoch = [&](const detect::EpochResult& epoch) {
+      seconds = epoch.progress.seconds;
+      progress.print(fmt::format("{}  mAP50 {:.3f} mAP50-95 {:.3f}", status(epoch.progress, plan.epochs, device),
+                                 epoch.scores.all.map50, epoch.scores.all.map50_95));
+    };
+    const auto [folder, best] = detect::train(
+        options_, {[&plan](const detect::TrainingPlan& decided) { announce(plan = decided); }, on_progress, on_epoch});
+
+    const std::string weights = folder / "weights" / "best.safetensors";
+    Report report = report_scores(best.scores, plan.classes);
+    report.text = fmt::format("Trained for {} on {}. Epoch {} was best, and is in {}\n{}", format_duration(seconds),
+                              device.name(), best.progress.epoch, weights, report.text);
+    report.json.update({{"device", device.name()},
+                        {"best_epoch", best.progress.epoch},
+                        {"folder", folder.string()},
+                        {"weights", weights},
+                        {"seconds", seconds},
+                        {"peak_reserved_bytes", get_memory_info(device).peak_reserved}});
+    return report;
+  }
+
+ private:
+  detect::TrainOptions options_;
+  DeviceOptions device_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> train_command() { return std::make_unique<Train>(); }
+
+}  // namespace berth::cli
