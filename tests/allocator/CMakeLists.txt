@@ -13,4 +13,6 @@ if(TARGET berth_cuda)
   get_target_property(runtime berth_cuda SHARED_RUNTIME)
   berth_test(device_memory SOURCES gpu/device_memory_test.cc
              LIBRARIES -Wl,--no-as-needed ${runtime} -Wl,--as-needed berth_cuda_parts mock_nvml)
+  # The old kind of search path comes before LD_LIBRARY_PATH, where a GPU host may have the real NVML.
+  target_link_options(device_memory_test PRIVATE LINKER:--disable-new-dtags)
 endif()
