@@ -91,6 +91,12 @@ size_t workspace_cap(const PackedConv& conv) {
   return std::max<size_t>(32 << 20, 2 * elements * size_of(conv.dtype));
 }
 
+// Takes about as long as a launch, whatever the engine.
+bool is_tiny(const ConvShape& shape) {
+  const int64_t outputs = int64_t{shape.batch} * shape.y.out * shape.x.out * shape.out_channels;
+  return outputs < (1 << 22) / (int64_t{shape.y.kernel} * shape.x.kernel * (shape.in_channels / shape.groups));
+}
+
 struct EngineTraits {
   bool exact = true;
   bool tensor_cores = false;
@@ -142,8 +148,9 @@ ConvPlans plan_convolution(const PackedConv& conv, const NameCard& name_card) {
     }
     for (auto& configuration : ranking.read_all(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)) {
       const EngineTraits traits = traits_of(configuration, conv.dtype);
-      // Compiling is slow, and not worth it for a plan that runs only when memory is short.
-      if (!traits.exact || (traits.compiled_at_run_time && plans.choices.within_cap())) continue;
+      // Compiling is slow. It does not pay for a tiny convolution, or for a plan that runs only when memory is short.
+      const bool worth_compiling = !is_tiny(conv.shape) && !plans.choices.within_cap();
+      if (!traits.exact || (traits.compiled_at_run_time && !worth_compiling)) continue;
       // Building a plan loads its kernels into device memory, so one that would not be kept is not built.
       if (!plans.choices.would_keep(expected_workspace(configuration))) continue;
       DnnDescriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
