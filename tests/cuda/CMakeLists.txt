@@ -7,11 +7,14 @@ endif()
 add_executable(cuda_discover discover.cc)
 target_link_libraries(cuda_discover PRIVATE berth)
 
-file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
-berth_test(cuda SOURCES ${sources} host_grid.cc LIBRARIES berth_cuda_parts)
-add_dependencies(cuda_test cuda_discover)
 # A misaligned vector access is a fault on a GPU, so it is made one here too.
-target_compile_options(cuda_test PRIVATE -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+add_library(berth_cuda_emulation STATIC emulated_gpu.cc host_grid.cc)
+target_compile_options(berth_cuda_emulation PRIVATE -Og PUBLIC -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+target_link_libraries(berth_cuda_emulation PUBLIC berth_cuda_parts GTest::gtest)
+
+file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
+berth_test(cuda SOURCES ${sources} LIBRARIES berth_cuda_emulation)
+add_dependencies(cuda_test cuda_discover)
 get_target_property(stub berth_cuda DRIVER_STUB)
 target_compile_definitions(cuda_test PRIVATE BERTH_DRIVER_STUB="${stub}")
 
@@ -19,3 +22,9 @@ target_compile_definitions(cuda_test PRIVATE BERTH_DRIVER_STUB="${stub}")
 get_target_property(runtime berth_cuda SHARED_RUNTIME)
 berth_test(cuda_mock SOURCES mock_cards.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/platform.cc
            LIBRARIES -Wl,--no-as-needed ${runtime} -Wl,--as-needed berth_cuda_parts -Wl,--wrap=cudnnBackendSetAttribute)
+
+# The op table's GPU rows, on the emulated device.
+add_executable(emulated_ops emulate_as_gpu.cc $<TARGET_OBJECTS:ops_test>)
+target_link_libraries(emulated_ops PRIVATE berth_cuda_emulation berth_test_support GTest::gmock GTest::gtest_main)
+add_dependencies(emulated_ops ops_test)
+add_test(NAME cuda_ops COMMAND emulated_ops --gtest_brief=1 --gtest_filter=OpTable.*/Gpu)

@@ -1,9 +1,6 @@
 // An H100 as cuDNN describes one, which lets it plan without a GPU.
 #pragma once
 
-#include <dlfcn.h>
-#include <gtest/gtest.h>
-
 #include "conv_plans.h"
 
 namespace berth::kernels::cuda {
@@ -19,11 +16,9 @@ inline constexpr std::string_view kH100 = R"({
 })";
 
 // Later versions of cuDNN link the driver, and do not load without it or the toolkit's stub.
-#define BERTH_SKIP_UNLESS_CUDNN_PLANS()                                                     \
-  if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr && !berth::kernels::cuda::cudnn_loads()) \
-  GTEST_SKIP() << "cuDNN " << cudnnGetVersion() << " plans only with a libcuda.so.1 on the library path"
+inline constexpr const char* kCudnnNeedsDriver = "this cuDNN plans only with a libcuda.so.1 on the library path";
 
-inline bool cudnn_loads() {
+inline bool cudnn_plans() {
   DnnDescriptor card(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR);
   card.set(CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION, CUDNN_TYPE_CHAR, kH100.size(), kH100.data());
   return card.try_finalize() != CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED;

@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "berth/kernels/elementwise.h"
+#include "lowering.h"
 #include "thread_bodies.h"
 
 namespace berth::kernels::cuda {
@@ -34,6 +34,28 @@ void run_map(const K& kernel, const Geometry& grid) {
 template <class K>
 void run_map(const K& kernel) {
   run_map(kernel, map_geometry(kernel));
+}
+
+template <class K>
+void run_indexed(const K& kernel, const Geometry& grid) {
+  run_grid(grid, Order::kAscending, 0, [&](const HostThread& thread) { indexed_body(kernel, grid, thread); });
+}
+
+template <class K>
+void run_reduce(const K& kernel, const ReduceGeometry& grids, Order order, float* partials) {
+  run_grid(grids.partial, order, kSharedFloats,
+           [&](const HostThread& thread) { partial_sums_body(kernel, grids.partial, partials, thread); });
+  run_grid(grids.total, order, kMaxBlockThreads,
+           [&](const HostThread& thread) { total_sums_body(kernel, grids.total, partials, thread); });
+}
+
+// `library` takes a Gemm and a PackedConv.
+template <class Library>
+void run_steps(const Lowering& steps, const Library& library) {
+  for (const auto& copy : steps.copy_in) run_map(copy);
+  std::visit(library, steps.call);
+  if (steps.copy_out) run_map(*steps.copy_out);
+  if (steps.add_bias) run_map(*steps.add_bias);
 }
 
 // Host memory that stands for a matrix on the device. What lies around and between its rows is checked on destruction.

@@ -101,10 +101,7 @@ Lowering run_lowered(const K& kernel) {
   EXPECT_EQ(steps.staging_bytes % 256, 0U);
   EXPECT_EQ(std::visit(key, steps.call), std::visit(key, sized.call));
 
-  for (const auto& copy : steps.copy_in) run_map(copy);
-  std::visit([](const auto& call) { evaluate(call); }, steps.call);
-  if (steps.copy_out) run_map(*steps.copy_out);
-  if (steps.add_bias) run_map(*steps.add_bias);
+  run_steps(steps, [](const auto& call) { evaluate(call); });
   return steps;
 }
 

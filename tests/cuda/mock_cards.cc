@@ -370,13 +370,13 @@ TEST_F(MockCards, AProductTakesTheAlgorithmThatItsScratchAllows) {
 }
 
 TEST_F(MockCards, AConvolutionsWorkspaceFollowsItsCopies) {
-  BERTH_SKIP_UNLESS_CUDNN_PLANS();
+  if (!cuda::cudnn_plans()) GTEST_SKIP() << cuda::kCudnnNeedsDriver;
   EXPECT_THAT(launch(*platform_->open(0), sliced_convolution(1), &ScratchNeed::wanted),
               ElementsAre("map", "x=f0000000 w=b00 y=c00 workspace=f0000800", "map"));
 }
 
 TEST_F(MockCards, APackedConvolutionRunsInPlace) {
-  BERTH_SKIP_UNLESS_CUDNN_PLANS();
+  if (!cuda::cudnn_plans()) GTEST_SKIP() << cuda::kCudnnNeedsDriver;
   const ConvAxis axis = cuda::conv_axis(640, 3, 2, 1);
   const auto backend = platform_->open(0);
   const ConvForward kernel{{16, 3, 16, 1, axis, axis}, {at(0xA00), 3}, at(0xB00), nullptr, {at(0xC00), 16}};
@@ -390,7 +390,7 @@ TEST_F(MockCards, AnOlderCardRefusesBfloat16Convolutions) {
 
 // Every mock call checks that its own card's context is current.
 TEST_F(MockCards, AnyThreadUsesAnyCardAndKeepsItsOwnContext) {
-  BERTH_SKIP_UNLESS_CUDNN_PLANS();
+  if (!cuda::cudnn_plans()) GTEST_SKIP() << cuda::kCudnnNeedsDriver;
   const std::unique_ptr<Backend> backends[] = {platform_->open(0), platform_->open(1)};
   const auto work = [&](CUcontext own) {
     if (own != nullptr) context_stack.push_back(own);

@@ -9,7 +9,7 @@ namespace berth::kernels::cuda {
 namespace {
 
 TEST(H100, PlansOddConvolutions) {
-  BERTH_SKIP_UNLESS_CUDNN_PLANS();
+  if (!cudnn_plans()) GTEST_SKIP() << kCudnnNeedsDriver;
   for (const ConvShape& shape : odd_conv_shapes()) {
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
       for (const Direction direction : {Direction::kForward, Direction::kDataGradient, Direction::kWeightGradient}) {

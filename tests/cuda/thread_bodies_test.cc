@@ -21,18 +21,15 @@ Geometry squeezed(Geometry grid) {
 }
 
 template <class K>
-void run_reduce(const K& kernel, Order order, bool squeeze = false) {
+void reduce(const K& kernel, Order order, bool squeeze = false) {
   ReduceGeometry grids = reduce_geometry(kernel, K::kSums);
   if (squeeze) {
     grids.partial.unit_blocks = std::min(grids.partial.unit_blocks, 2);
     grids.total = squeezed(grids.total);
   }
-  HostMatrix scratch(1, static_cast<int64_t>(grids.scratch_bytes / sizeof(float)));
+  const HostMatrix scratch(1, static_cast<int64_t>(grids.scratch_bytes / sizeof(float)));
   std::fill_n(scratch.floats(), grids.scratch_bytes / sizeof(float), NAN);
-  run_grid(grids.partial, order, kSharedFloats,
-           [&](const HostThread& thread) { partial_sums_body(kernel, grids.partial, scratch.floats(), thread); });
-  run_grid(grids.total, order, kMaxBlockThreads,
-           [&](const HostThread& thread) { total_sums_body(kernel, grids.total, scratch.floats(), thread); });
+  run_reduce(kernel, grids, order, scratch.floats());
 }
 
 struct CountVisits : MapKernel {
@@ -122,8 +119,7 @@ TEST(IndexedBody, RunsEachIndexOnce) {
   for (const int count : {1, 33, 9001}) {
     for (const Geometry& grid : {indexed_geometry({count}), squeezed(indexed_geometry({count}))}) {
       std::vector<int> visits(count + 256);
-      const CountIndices kernel{{count}, visits.data()};
-      run_grid(grid, Order::kAscending, 0, [&](const HostThread& thread) { indexed_body(kernel, grid, thread); });
+      run_indexed(CountIndices{{count}, visits.data()}, grid);
       EXPECT_THAT(std::vector(visits.begin(), visits.begin() + count), Each(1));
       EXPECT_THAT(std::vector(visits.begin() + count, visits.end()), Each(0));
     }
@@ -145,7 +141,7 @@ TEST(ReduceBodies, AddEachTermOnceInAnyThreadOrder) {
       }
       SumRows kernel{{shape.rows, shape.cols}, x.matrix(), out.buffer()};
       kernel.accumulate = true;
-      run_reduce(kernel, order, order == Order::kDescending);
+      reduce(kernel, order, order == Order::kDescending);
       EXPECT_EQ(out.values(), expected) << shape.rows << " x " << shape.cols;
     }
   }
@@ -156,7 +152,7 @@ TEST(ReduceBodies, StayAccurateOverManyRows) {
   constexpr int64_t kRows = 200000;
   float tenth = 0.1F;
   float sum = 0;
-  run_reduce(SumRows{{kRows, 1}, Matrix{{&tenth}, 0}, {&sum}}, Order::kAscending);
+  reduce(SumRows{{kRows, 1}, Matrix{{&tenth}, 0}, {&sum}}, Order::kAscending);
   EXPECT_FLOAT_EQ(sum, static_cast<float>(kRows * static_cast<double>(tenth)));
 }
 
@@ -170,9 +166,9 @@ TEST(ReduceBodies, GiveBatchNormItsStatistics) {
                                       out.floats() + 3 * kCols};
   const NormParameters parameters{given.floats(), given.floats(), given.floats(), given.floats(), 0, coefficients};
   const NormFromBatch kernel{{kRows, kCols}, x.matrix(), parameters};
-  run_reduce(kernel, Order::kAscending);
+  reduce(kernel, Order::kAscending);
   const std::vector<float> first = out.values();
-  run_reduce(kernel, Order::kDescending);
+  reduce(kernel, Order::kDescending);
   EXPECT_EQ(out.values(), first);
 
   for (int col = 0; col < kCols; ++col) {

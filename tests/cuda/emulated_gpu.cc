@@ -1,0 +1,121 @@
+#include "emulated_gpu.h"
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <mutex>
+
+#include "berth/allocator/memory_source.h"
+#include "berth/kernels/kernel.h"
+#include "berth/placement/device.h"
+#include "h100.h"
+#include "host_grid.h"
+
+namespace berth::kernels::cuda {
+namespace {
+
+void stand_in(const Gemm& gemm) {
+  for (const GemmOperand& operand : {gemm.a, gemm.b, gemm.c}) ASSERT_GE(operand.leading, operand.rows);
+  const auto transpose = [](const GemmOperand& operand) { return Matrix{operand.buffer, operand.leading}; };
+  Device("cpu").launch(Matmul{gemm.c.cols, gemm.c.rows, gemm.a.transposed ? gemm.a.rows : gemm.a.cols,
+                              transpose(gemm.b), transpose(gemm.a), transpose(gemm.c), gemm.b.transposed,
+                              gemm.a.transposed, gemm.accumulate});
+}
+
+void stand_in(const PackedConv& conv) {
+  const Device cpu("cpu");
+  const ConvShape& shape = conv.shape;
+  const Matrix x{{conv.x, conv.dtype}, shape.in_channels};
+  const Matrix y{{conv.y, conv.dtype}, shape.out_channels};
+  const Buffer w{conv.w, conv.dtype};
+  if (conv.direction == Direction::kForward) return cpu.launch(ConvForward{shape, x, w, nullptr, y});
+  if (conv.direction == Direction::kDataGradient) return cpu.launch(ConvDataGradient{shape, y, w, x, conv.accumulate});
+  std::vector<float> exact(shape.out_channels * shape.y.kernel * shape.x.kernel * shape.in_channels / shape.groups);
+  cpu.launch(ConvWeightGradient{shape, x, y, exact.data()});
+  for (int64_t i = 0; i < std::ssize(exact); ++i) kernels::store(Matrix{w}, 0, i, exact[i], conv.accumulate);
+}
+
+class EmulatedBackend final : public Backend {
+ public:
+  explicit EmulatedBackend(std::vector<PlannedCall>* record) : record_(record) {}
+
+  std::unique_ptr<MemorySource> create_memory_source() override { return host_memory_source(); }
+  DType fast_dtype() const override { return DType::kBFloat16; }
+
+  ScratchNeed scratch_need(const Kernel& kernel) override {
+    const std::lock_guard lock(mutex_);
+    return kernel.visit([&]<class K>(const K& arguments) -> ScratchNeed {
+      if constexpr (TunedKernels::index_of<K>() >= 0) {
+        return plan(lower(arguments, nullptr));
+      } else if constexpr (std::is_base_of_v<ReduceKernel, K>) {
+        const size_t bytes = reduce_geometry(arguments, K::kSums).scratch_bytes;
+        return {bytes, bytes};
+      } else {
+        return {};
+      }
+    });
+  }
+
+  void launch(const Kernel& kernel, std::span<std::byte> scratch) override {
+    const std::lock_guard lock(mutex_);
+    kernel.visit([&]<class K>(const K& arguments) {
+      if constexpr (TunedKernels::index_of<K>() >= 0) {
+        run_steps(lower(arguments, scratch.data()), [](const auto& call) { stand_in(call); });
+      } else if constexpr (std::is_base_of_v<ReduceKernel, K>) {
+        run_reduce(arguments, reduce_geometry(arguments, K::kSums), Order::kDescending,
+                   reinterpret_cast<float*>(scratch.data()));
+      } else if constexpr (std::is_base_of_v<MapKernel, K>) {
+        run_map(arguments);
+      } else {
+        run_indexed(arguments, indexed_geometry(arguments));
+      }
+    });
+  }
+
+  void upload(void* device, const void* host, size_t bytes) override { std::memcpy(device, host, bytes); }
+  void download(void* host, const void* device, size_t bytes) override { std::memcpy(host, device, bytes); }
+  void synchronize() override {}
+
+ private:
+  ScratchNeed plan(const Lowering& steps) {
+    PlannedCall call{steps};
+    if (const auto* conv = std::get_if<PackedConv>(&steps.call)) {
+      const auto& choices = plans_.find(plan_key(*conv), [&] { return plan_for_h100(*conv); }).choices;
+      call.need = choices.need();
+      call.tensor_cores = choices.pick(call.need.wanted).plan.tensor_cores;
+    }
+    call.need = {steps.staging_bytes + call.need.least, steps.staging_bytes + call.need.wanted};
+    if (record_ != nullptr) record_->push_back(call);
+    return call.need;
+  }
+
+  std::mutex mutex_;
+  std::vector<PlannedCall>* record_;
+  PlanCache<ConvPlans> plans_;
+};
+
+class EmulatedPlatform final : public Platform {
+ public:
+  EmulatedPlatform(std::string type, std::vector<PlannedCall>* record) : type_(std::move(type)), record_(record) {}
+
+  std::string type() const override { return type_; }
+  std::vector<PhysicalDevice> discover() override {
+    return {{.description = "an emulated GPU", .model = "Emulated GPU", .total_memory = size_t{4} << 30}};
+  }
+  std::unique_ptr<Backend> open(int /*index*/) override {
+    if (!cudnn_plans()) throw DeviceError(kCudnnNeedsDriver);
+    return std::make_unique<EmulatedBackend>(record_);
+  }
+
+ private:
+  std::string type_;
+  std::vector<PlannedCall>* record_;
+};
+
+}  // namespace
+
+std::unique_ptr<Platform> emulated_platform(std::string type, std::vector<PlannedCall>* record) {
+  return std::make_unique<EmulatedPlatform>(std::move(type), record);
+}
+
+}  // namespace berth::kernels::cuda
