@@ -13,7 +13,7 @@ target_compile_options(berth_cuda_emulation PRIVATE -Og PUBLIC -fsanitize=alignm
 target_link_libraries(berth_cuda_emulation PUBLIC berth_cuda_parts GTest::gtest)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
-berth_test(cuda SOURCES ${sources} LIBRARIES berth_cuda_emulation)
+berth_test(cuda SOURCES ${sources} LIBRARIES berth_cuda_emulation berth::detect)
 add_dependencies(cuda_test cuda_discover)
 get_target_property(stub berth_cuda DRIVER_STUB)
 target_compile_definitions(cuda_test PRIVATE BERTH_DRIVER_STUB="${stub}")

@@ -1,0 +1,153 @@
+// Whole training steps of the real YOLOv8n.
+#include <gtest/gtest.h>
+
+#include <map>
+
+#include "berth/detect/step.h"
+#include "berth/placement/platform.h"
+#include "berth/placement/scope.h"
+#include "emulated_gpu.h"
+#include "h100.h"
+
+namespace berth::kernels::cuda {
+namespace {
+
+std::vector<PlannedCall> planned;
+
+Device find_device(std::string_view name) {
+  [[maybe_unused]] static const bool registered = (register_platform(emulated_platform("EMULATED", &planned)), true);
+  Device device(name);
+  device.backend();
+  return device;
+}
+
+// Noise, with two boxes an image.
+detect::TrainingBatch make_batch(int size, int imgsz) {
+  Random random(1);
+  detect::TrainingBatch batch{.size = size, .height = imgsz, .width = imgsz, .offsets = {0}};
+  batch.pixels.resize(size_t{3} * size * imgsz * imgsz);
+  for (size_t i = 0; i < batch.pixels.size(); ++i)
+    batch.pixels[i] = i < 100003 ? random.below(256) : batch.pixels[i - 100003];
+  for (int label = 0; label < 2 * size; ++label) {
+    for (const float from : {0.05F, 0.05F, 0.6F, 0.6F}) {
+      batch.boxes.push_back(random.uniform(from, from + 0.35F) * static_cast<float>(imgsz));
+    }
+    batch.classes.push_back(label % 3);
+    if (label % 2 == 1) batch.offsets.push_back(label + 1);
+  }
+  return batch;
+}
+
+struct Step {
+  std::unique_ptr<detect::Detector> model;
+  Tensor losses;
+
+  Step(const Device& device, const detect::TrainingBatch& batch, DType dtype, int classes) {
+    const DeviceScope on(device);
+    seed_weights(0);
+    model = detect::make_detector("yolov8n", classes);
+    const optim::Sgd optimizer(model->parameters(), {.momentum = 0.9, .step = detect::step_options(dtype)});
+    losses = detect::accumulate_gradients(*model, optimizer, batch, dtype);
+    optimizer.step();
+  }
+
+  // Each gradient, and each value after the update.
+  std::map<std::string, std::vector<float>> results() const {
+    std::map<std::string, std::vector<float>> all;
+    for (const Parameter& parameter : model->parameters()) {
+      all[parameter.name] = parameter.value.to_vector();
+      if (parameter.value.requires_grad()) all[parameter.name + " gradient"] = parameter.value.grad().to_vector();
+    }
+    return all;
+  }
+};
+
+double relative_distance(const std::vector<float>& actual, const std::vector<float>& expected) {
+  double distance = 0;
+  double length = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    distance += std::pow(double{actual.at(i)} - expected[i], 2);
+    length += std::pow(double{expected[i]}, 2);
+  }
+  return distance == 0 ? 0 : std::sqrt(distance / length);
+}
+
+TEST(H100, PlansEveryConvolutionOfYoloV8n) {
+  if (!cudnn_plans()) GTEST_SKIP() << kCudnnNeedsDriver;
+  const Device dry_run = dry_run_device(find_device("emulated:0"));
+  const detect::TrainingBatch batch = make_batch(16, 640);
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+    for (const int classes : {3, 80}) {
+      SCOPED_TRACE(testing::Message() << to_string(dtype) << ", " << classes << " classes");
+      planned.clear();
+      const Step step(dry_run, batch, dtype, classes);
+      int products = 0;
+      int convolutions[3] = {};
+      for (const PlannedCall& call : planned) {
+        const auto* conv = std::get_if<PackedConv>(&call.steps.call);
+        ++(conv == nullptr ? products : convolutions[static_cast<int>(conv->direction)]);
+        if (conv == nullptr) continue;
+        SCOPED_TRACE(describe(*conv));
+        // cuDNN ranks an ordinary kernel first for the three-channel image.
+        if (conv->shape.in_channels > 3) {
+          EXPECT_EQ(call.tensor_cores, dtype == DType::kBFloat16);
+        }
+        EXPECT_LE(call.need.least, call.steps.staging_bytes + 4096);
+        EXPECT_LE(call.need.wanted, size_of(dtype) * (64 << 20));
+      }
+      // Of 63 convolutions 24 are 1x1, and the image needs no gradient.
+      EXPECT_EQ(products, 3 * 24);
+      EXPECT_EQ(std::vector(convolutions, convolutions + 3), (std::vector{39, 38, 39}));
+    }
+  }
+}
+
+bool has_gpu() {
+  try {
+    return !load_cuda_platform()->discover().empty();
+  } catch (const DeviceError&) {
+    return false;
+  }
+}
+
+class Training : public testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    try {
+      device_ = find_device(GetParam() + ":0");
+    } catch (const DeviceError& error) {
+      // A GPU that is here and does not open is a failure.
+      if (GetParam() == "Gpu" ? has_gpu() : cudnn_plans()) throw;
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  std::optional<Device> device_;
+  const detect::TrainingBatch batch_ = make_batch(2, 96);
+};
+
+TEST_P(Training, AFloat32StepMatchesTheCpus) {
+  const Step expected(Device("cpu"), batch_, DType::kFloat32, 3);
+  const Step step(*device_, batch_, DType::kFloat32, 3);
+  EXPECT_LT(relative_distance(step.losses.to_vector(), expected.losses.to_vector()), 1e-4);
+  const auto results = step.results();
+  for (const auto& [name, values] : expected.results()) {
+    EXPECT_LT(relative_distance(results.at(name), values), 1e-3) << name;
+  }
+}
+
+TEST_P(Training, AMixedPrecisionStepIsCloseAndRepeats) {
+  const Step expected(Device("cpu"), batch_, DType::kFloat32, 80);
+  const Step first(*device_, batch_, device_->fast_dtype(), 80);
+  const Step second(*device_, batch_, device_->fast_dtype(), 80);
+  EXPECT_LT(relative_distance(first.losses.to_vector(), expected.losses.to_vector()), 0.05);
+  EXPECT_EQ(first.losses.to_vector(), second.losses.to_vector());
+  // Float16 may overflow at the first loss scale, and NaN equals nothing.
+  if (device_->fast_dtype() == DType::kFloat16) return;
+  EXPECT_TRUE(first.results() == second.results());
+}
+
+INSTANTIATE_TEST_SUITE_P(, Training, testing::Values("Emulated", "Gpu"), [](const auto& info) { return info.param; });
+
+}  // namespace
+}  // namespace berth::kernels::cuda
