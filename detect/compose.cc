@@ -100,7 +100,7 @@ Range outputs_of(Range columns, const Taps& taps) {
 inline float least(float a, float b) { return a < b ? a : b; }
 inline float greatest(float a, float b) { return a > b ? a : b; }
 
-// Each output has two words in `pairs`, which start with its left and its right pixel. It becomes one word of RGB.
+// Each output has two words in `pairs`, whose first six bytes are its two source pixels. It becomes one word of RGB.
 BERTH_VECTORIZED void shade(const uint32_t* pairs, const float* fraction, ColourChange colour, int count,
                             uint32_t* __restrict out) {
   constexpr float kTiny = 1e-6F;  // Keeps black from dividing by zero.

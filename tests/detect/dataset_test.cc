@@ -73,8 +73,7 @@ TEST_F(YoloDataset, IsFoundFromItsFolder) {
 
 TEST_F(YoloDataset, ReadsLabelsHoweverTheyWereSaved) {
   for (const std::string rows : {
-           "\xEF\xBB\xBF"
-           "1 0.5 0.5 0.25 0.5\r\n\r\n0 0.25 0.25 0.5 0.125",
+           "\uFEFF1 0.5 0.5 0.25 0.5\r\n\r\n0 0.25 0.25 0.5 0.125",
            "1\t0.5\t0.5\t0.25\t0.5  \r  0 .25 +0.25 5e-1 1.25E-1 # small\r",
            "1.0,0.5,0.5,0.25,0.5\n0.0, 0.25, 0.25, 0.5, 0.125\n",
            "1 0,5 0,5 0,25 0,5\n0;0,25;0,25;0,5;0,125\n",
