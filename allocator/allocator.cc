@@ -19,6 +19,8 @@ using allocator::Interval;
 
 // Every member but the mutex is used only under it.
 struct Allocator::State {
+  static constexpr uint64_t kNever = UINT64_MAX;
+
   struct PinState {
     uint16_t stream = 0;
     bool open = true;
@@ -32,7 +34,7 @@ struct Allocator::State {
   template <Chunk* (allocator::Pool::*Take)(size_t, uint16_t) = &allocator::Pool::take>
   Block allocate(size_t bytes, MemoryUse use, Stream stream) {
     if (bytes > stats.limit) return {};
-    if (watched) prepare_trace();
+    if (watched && !admit()) return {};
     const size_t size = allocator::round_up(bytes, kAlignment);
     Chunk* chunk = (pool.*Take)(size, pool.stream_index(stream));
     if (chunk == nullptr) return {};
@@ -62,21 +64,23 @@ struct Allocator::State {
   [[noreturn, gnu::noinline]] void fail(size_t bytes, MemoryUse use) {
     stats.outside = pool.source().outside_bytes();
     if (trace) trace->flush();
-    std::string report = allocator::explain_failure(pool, stats, options.name, bytes, use);
+    std::string report =
+        allocator::explain_failure(pool, stats, options.name, bytes, use, stats.allocations >= failing_from);
     if (const char* wanted = std::getenv("BERTH_MEMORY_DUMP"); wanted != nullptr && std::string_view(wanted) == "1") {
       report += "\n" + allocator::dump(pool, stats, options.name);
     }
     throw OutOfMemory(report);
   }
 
-  // Throws before the request has changed anything. A trace that cannot be written is reported once, and dropped.
-  [[gnu::noinline]] void prepare_trace() {
+  // Runs before a request has changed anything. A trace that cannot be written is reported once, and dropped.
+  [[gnu::noinline]] bool admit() {
     if (!std::exchange(trace_opened, true)) trace = allocator::TraceWriter::open(options);
     if (auto writer = std::move(trace)) {
       writer->check();
       trace = std::move(writer);
     }
-    watched = trace != nullptr || pool.capturing();
+    watched = trace != nullptr || pool.capturing() || failing_from != kNever;
+    return stats.allocations < failing_from;
   }
 
   [[gnu::noinline]] void note_allocation(const Chunk& chunk, size_t bytes) {
@@ -110,8 +114,9 @@ struct Allocator::State {
   AllocatorStats stats;
   allocator::Pool pool;
   AllocatorOptions options;
-  bool poison;          // Under AddressSanitizer, every byte that was not asked for is out of bounds.
-  bool watched = true;  // False only if there is certainly no trace and no open pin.
+  bool poison;                     // Under AddressSanitizer, every byte that was not asked for is out of bounds.
+  bool watched = true;             // False only if there is certainly no trace, open pin or injected failure.
+  uint64_t failing_from = kNever;  // A count of allocations.
   bool trace_opened = false;
   std::unique_ptr<allocator::TraceWriter> trace;
   std::map<const Pin*, PinState> pins;
@@ -167,6 +172,12 @@ void Allocator::release_cached_memory() {
 void Allocator::enforce_limit() {
   const std::lock_guard lock(state_->mutex);
   state_->pool.enforce_limit();
+}
+
+void Allocator::inject_failures_from(uint64_t nth) {
+  const std::lock_guard lock(state_->mutex);
+  state_->failing_from = nth == 0 ? State::kNever : state_->stats.allocations + nth - 1;
+  state_->watched = true;
 }
 
 AllocatorStats Allocator::stats() const {

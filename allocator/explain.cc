@@ -119,7 +119,7 @@ std::string draw_map(const Pool& pool, size_t reserved) {
 }  // namespace
 
 std::string explain_failure(const Pool& pool, const AllocatorStats& stats, std::string_view name, size_t bytes,
-                            MemoryUse use) {
+                            MemoryUse use, bool injected) {
   size_t largest_free = 0;
   for_each_mapped_chunk(pool, [&](const Chunk& chunk) {
     if (chunk.state == Chunk::kFree) largest_free = std::max(largest_free, chunk.size);
@@ -140,7 +140,8 @@ std::string explain_failure(const Pool& pool, const AllocatorStats& stats, std::
                         format_bytes(pool.source().capacity()));
   }
   if (!device.neighbours.empty()) text += "\n  Other processes: " + describe_neighbours(device.neighbours);
-  return text + fmt::format("\n  Verdict: {}.", verdict(pool, stats, device, bytes, use));
+  return text + fmt::format("\n  Verdict: {}.",
+                            injected ? "a test injected this failure" : verdict(pool, stats, device, bytes, use));
 }
 
 std::string dump(const Pool& pool, const AllocatorStats& stats, std::string_view name) {

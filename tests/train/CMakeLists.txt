@@ -1,1 +1,1 @@
-berth_test(train)
+berth_test(train LIBRARIES berth_test_support)

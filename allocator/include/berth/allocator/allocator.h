@@ -95,6 +95,9 @@ class Allocator {
   // pages if the total is over the limit.
   void enforce_limit();
 
+  // For testing recovery: the nth request from now, counting from 1, and all later ones find no memory. Zero ends that.
+  void inject_failures_from(uint64_t nth);
+
   AllocatorStats stats() const;
   void reset_peaks();
   // Every bin, the blocks in use by size and a map of the pool, in TensorFlow's layout.
