@@ -19,7 +19,8 @@ void with_lanes(Buffer buffer, int64_t index, const Function& function) {
 
 }  // namespace
 
-Register load_converted(Buffer from, int64_t index) {
+Register load_converted(void* data, DType dtype, int64_t index) {
+  const Buffer from{data, dtype};
   float values[kRegisterWidth];
   if (is_floating(from.dtype)) {
     with_lanes(from, index, [&](auto lanes) { Lanes<float>{values} = lanes.template cast<float>(); });
@@ -31,7 +32,8 @@ Register load_converted(Buffer from, int64_t index) {
   return simd::ploadu<Register>(values);
 }
 
-void store_converted(Buffer to, int64_t index, Register value) {
+void store_converted(void* data, DType dtype, int64_t index, Register value) {
+  const Buffer to{data, dtype};
   if (!is_floating(to.dtype)) {
     for (int i = 0; i < kRegisterWidth; ++i) store(to, index + i, value[i]);
     return;
@@ -42,13 +44,15 @@ void store_converted(Buffer to, int64_t index, Register value) {
              [&](auto lanes) { lanes = Lanes<float>(values).template cast<typename decltype(lanes)::Scalar>(); });
 }
 
-Packet load_few(Buffer from, int64_t index, int64_t count) {
+Packet load_few(void* data, DType dtype, int64_t index, int64_t count) {
+  const Buffer from{data, dtype};
   float values[Packet::kWidth] = {};
   for (int i = 0; i < count; ++i) values[i] = load<float>(from, index + i);
   return load<Packet>(values, 0);
 }
 
-void store_few(Buffer to, int64_t index, Packet value, int64_t count) {
+void store_few(void* data, DType dtype, int64_t index, Packet value, int64_t count) {
+  const Buffer to{data, dtype};
   for (int i = 0; i < count; ++i) store(to, index + i, value.part[0][i]);
 }
 

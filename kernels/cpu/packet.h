@@ -14,26 +14,13 @@ namespace simd = Eigen::internal;
 using Register = simd::packet_traits<float>::type;
 inline constexpr int kRegisterWidth = simd::packet_traits<float>::size;
 
-// Convert one register's worth from and to any dtype.
-Register load_converted(Buffer from, int64_t index);
-void store_converted(Buffer to, int64_t index, Register value);
+// Convert one register's worth from and to any dtype. These and the other slow paths take a Buffer in pieces: passing
+// it whole makes the compiler assemble it in memory, at the cost of a stall, even when the call does not happen.
+Register load_converted(void* data, DType dtype, int64_t index);
+void store_converted(void* data, DType dtype, int64_t index, Register value);
 
-// Accurate to two units in the last place, at half the cost of Eigen's, because it saturates at exp(+-87).
-BERTH_KERNEL Register saturating_exp(Register x) {
-  using Bits = uint32_t __attribute__((vector_size(sizeof(Register))));
-  const auto all = [](float value) { return simd::pset1<Register>(value); };
-  x = simd::pmin(simd::pmax(x, all(-87.0F)), all(87.0F));
-  // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
-  constexpr float kRounder = 0x1.8p23F + 127;
-  const Register rounded = x * 1.44269504F + kRounder;
-  const Register n = rounded - kRounder;
-  const Register r = x - n * 0.693359375F + n * 2.12194440e-4F;
-  const Register series =
-      ((((r * 0.00828929059F + 0.0418978221F) * r + 0.166676521F) * r + 0.499991506F) * r + 0.999999701F) * r + 1.0F;
-  return series * reinterpret_cast<Register>(reinterpret_cast<Bits>(rounded) << 23);
-}
-
-// N registers. Two of them halve a kernel's overhead for each element, and overlap their latencies.
+// N registers. Several share a kernel's overhead, and each step is issued for all of them before the next, which hides
+// the latency of long chains such as exp.
 template <int N>
 struct Packets {
   static constexpr int kWidth = N * kRegisterWidth;
@@ -57,7 +44,8 @@ struct Packets {
       const float* data = static_cast<const float*>(from.data) + index;
       BERTH_UNROLL for (int i = 0; i < N; ++i) result.part[i] = simd::ploadu<Register>(data + i * kRegisterWidth);
     } else {
-      BERTH_UNROLL for (int i = 0; i < N; ++i) result.part[i] = load_converted(from, index + i * kRegisterWidth);
+      BERTH_UNROLL for (int i = 0; i < N; ++i) result.part[i] =
+          load_converted(from.data, from.dtype, index + i * kRegisterWidth);
     }
     return result;
   }
@@ -67,7 +55,8 @@ struct Packets {
       float* data = static_cast<float*>(to.data) + index;
       BERTH_UNROLL for (int i = 0; i < N; ++i) simd::pstoreu(data + i * kRegisterWidth, value.part[i]);
     } else {
-      BERTH_UNROLL for (int i = 0; i < N; ++i) store_converted(to, index + i * kRegisterWidth, value.part[i]);
+      BERTH_UNROLL for (int i = 0; i < N; ++i)
+          store_converted(to.data, to.dtype, index + i * kRegisterWidth, value.part[i]);
     }
   }
 
@@ -80,13 +69,27 @@ struct Packets {
   friend BERTH_KERNEL Packets operator-(Packets a) { return each([](R x) { return -x; }, a); }
   friend BERTH_KERNEL Packets max(Packets a, Packets b) { return each([](R x, R y) { return x < y ? y : x; }, a, b); }
   friend BERTH_KERNEL Packets min(Packets a, Packets b) { return each([](R x, R y) { return y < x ? y : x; }, a, b); }
-  friend BERTH_KERNEL Packets exp(Packets a) { return each([](R x) { return saturating_exp(x); }, a); }
+  
   friend BERTH_KERNEL Packets log1p(Packets a) { return each([](R x) { return simd::generic_plog1p(x); }, a); }
   friend BERTH_KERNEL Packets abs(Packets a) { return each([](R x) { return simd::pabs(x); }, a); }
   friend BERTH_KERNEL Packets sqrt(Packets a) { return each([](R x) { return simd::psqrt(x); }, a); }
   // clang-format on
   friend BERTH_KERNEL Packets if_greater(Packets a, Packets b, Packets then, Packets otherwise) {
     return each([](R x, R y, R t, R o) { return x > y ? t : o; }, a, b, then, otherwise);
+  }
+  // Half the cost of Eigen's, because it saturates at exp(+-87). The relative error is under 3e-7 + 2e-8 * |x|.
+  friend BERTH_KERNEL Packets exp(Packets x) {
+    using Bits = uint32_t __attribute__((vector_size(sizeof(Register))));
+    using P = Packets;
+    const P log2_e(1.44269504F);
+    // Adding this rounds to an integer n, and leaves the exponent field of 2^n in the low bits.
+    const P rounder(0x1.8p23F + 127);
+    x = min(max(x, P(-87.0F)), P(87.0F));
+    const P rounded = x * log2_e + rounder;
+    const P f = x * log2_e - (rounded - rounder);
+    P power = f * P(0.00132647272F) + P(0.00967151281F);
+    BERTH_UNROLL for (const float term : {0.0555073374F, 0.240222421F, 0.693146978F, 1.0F}) power = power * f + P(term);
+    return power * each([](R n) { return reinterpret_cast<R>(reinterpret_cast<Bits>(n) << 23); }, rounded);
   }
   friend BERTH_KERNEL float sum_lanes(Packets a) requires(N == 1) { return simd::predux(a.part[0]); }
   friend BERTH_KERNEL float max_lane(Packets a) requires(N == 1) { return simd::predux_max(a.part[0]); }
@@ -95,21 +98,21 @@ struct Packets {
 using Packet = Packets<1>;
 
 // Touch only the first `count` lanes' memory, if that is fewer than all. The other lanes load as zero.
-Packet load_few(Buffer from, int64_t index, int64_t count);
-void store_few(Buffer to, int64_t index, Packet value, int64_t count);
+Packet load_few(void* data, DType dtype, int64_t index, int64_t count);
+void store_few(void* data, DType dtype, int64_t index, Packet value, int64_t count);
 
 BERTH_KERNEL Packet load_up_to(Buffer from, int64_t index, int64_t count) {
   if (count >= Packet::kWidth) [[likely]] {
     return Packet::load(from, index);
   }
-  return load_few(from, index, count);
+  return load_few(from.data, from.dtype, index, count);
 }
 
 BERTH_KERNEL void store_up_to(Buffer to, int64_t index, Packet value, int64_t count) {
   if (count >= Packet::kWidth) [[likely]] {
     return store(to, index, value);
   }
-  store_few(to, index, value, count);
+  store_few(to.data, to.dtype, index, value, count);
 }
 
 constexpr int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }

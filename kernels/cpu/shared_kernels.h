@@ -28,7 +28,11 @@ struct Blocks {
 template <class Step>
 BERTH_KERNEL void for_lanes(int64_t begin, int64_t end, const Step& step) {
   int64_t col = begin;
-  for (; col + Packets<2>::kWidth <= end; col += Packets<2>::kWidth) step(Packets<2>(), col);
+  for (; col + Packets<4>::kWidth <= end; col += Packets<4>::kWidth) step(Packets<4>(), col);
+  if (col + Packets<2>::kWidth <= end) {
+    step(Packets<2>(), col);
+    col += Packets<2>::kWidth;
+  }
   if (col + Packet::kWidth <= end) {
     step(Packet(), col);
     col += Packet::kWidth;
