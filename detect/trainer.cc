@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <chrono>
+#include <utility>
 
 #include "berth/core/ops/creation.h"
 #include "berth/core/ops/elementwise.h"
@@ -103,6 +104,8 @@ class Loop {
     } else {
       optimizer_.accumulate();
     }
+    // A GPU's libraries have now loaded their kernels, and this counts them against the memory limit.
+    if (!std::exchange(has_stepped_, true)) losses.device().synchronize();
     ++done_;
     return losses;
   }
@@ -134,6 +137,7 @@ class Loop {
   Clock::time_point start_ = Clock::now();
   int64_t done_ = 0;
   int64_t accumulated_ = 0;
+  bool has_stepped_ = false;
   UpdateState state_;
   int skipped_in_a_row_ = 0;
 };
