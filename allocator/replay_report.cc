@@ -21,12 +21,14 @@ constexpr std::string_view kHead = R"(<!doctype html><html lang="en"><meta chars
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>
 body{font:15px/1.45 system-ui,sans-serif;color:#1d2430;background:#fff;max-width:1100px;margin:28px auto;padding:0 16px}
-h1{font-size:22px;margin:0;overflow-wrap:anywhere}h2{font-size:17px;margin:30px 0 4px}p,dt,th{color:#566173}p{margin:4px 0}
-dl,.tables{display:flex;flex-wrap:wrap;gap:12px 40px;align-items:flex-start}dd{margin:0;font-size:20px}dt{font-size:13px}
+h1{font-size:22px;margin:0;overflow-wrap:anywhere}h2{font-size:17px;margin:30px 0 4px}
+p,dt,th{color:#566173}p{margin:4px 0}dd{margin:0;font-size:20px}dt{font-size:13px}
+dl,.tables{display:flex;flex-wrap:wrap;gap:12px 40px;align-items:flex-start}
 svg{width:100%}text{font-size:12px;fill:#566173}.grid{stroke:#e3e7ed}.mark{stroke:#1d2430;stroke-dasharray:4 3}
 rect:hover{fill:#1d2430}i{display:inline-block;width:11px;height:11px;margin-right:5px}span{margin-right:18px}
 table{border-collapse:collapse;flex:1 1 440px}th,td{padding:3px 8px;text-align:right;white-space:nowrap}
-th{font-size:13px;border-bottom:1px solid #c9d0da}tr>:first-child{text-align:left;white-space:normal;overflow-wrap:anywhere}
+th{font-size:13px;border-bottom:1px solid #c9d0da}
+tr>:first-child{text-align:left;white-space:normal;overflow-wrap:anywhere}
 td:last-child{width:110px}td i{display:block;margin:0}
 .c0{fill:#8d99a8;background:#8d99a8}.c1{fill:#009e73;background:#009e73}.c2{fill:#d55e00;background:#d55e00}
 .c3{fill:#cc79a7;background:#cc79a7}.c4{fill:#2b7bba;background:#2b7bba}.c5{fill:#e6a700;background:#e6a700}
@@ -168,7 +170,8 @@ class Report {
       marks += fmt::format(R"(<path class="mark" d="M{} {}h{}"/><text x="{}" y="{}">limit</text>)", kLeft, kTop, kWidth,
                            kLeft + kWidth + 3, kTop + 4);
     }
-    return R"(<h2>Over time</h2><p><span><i class="c4"></i>in use</span><span><i class="reserved"></i>reserved</span></p>)" +
+    return R"(<h2>Over time</h2><p><span><i class="c4"></i>in use</span>)"
+           R"(<span><i class="reserved"></i>reserved</span></p>)" +
            chart.draw("Memory in use and reserved over time", marks);
   }
 
@@ -190,11 +193,12 @@ class Report {
     std::string marks = R"(<g class="map">)";
     for (const Lifetime& life : drawn) {
       const size_t offset = life.address - lowest;
-      marks += fmt::format(
-          R"(<rect class="c{}" x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}"><title>{}, line {} {} {}</title></rect>)",
-          kind(life).colour, chart.x(life.begin), chart.y(offset + bytes(life)),
-          std::max(0.4, chart.x(life.end) - chart.x(life.begin)), std::max(0.3, chart.y(0) - chart.y(bytes(life))),
-          format_bytes(bytes(life)), trace_.origins[life.begin].line, escape(operation(life)), escape(layer(life)));
+      marks += fmt::format(R"(<rect class="c{}" x="{:.2f}" y="{:.2f}" width="{:.2f}" height="{:.2f}">)"
+                           R"(<title>{}, line {} {} {}</title></rect>)",
+                           kind(life).colour, chart.x(life.begin), chart.y(offset + bytes(life)),
+                           std::max(0.4, chart.x(life.end) - chart.x(life.begin)),
+                           std::max(0.3, chart.y(0) - chart.y(bytes(life))), format_bytes(bytes(life)),
+                           trace_.origins[life.begin].line, escape(operation(life)), escape(layer(life)));
     }
     std::string html =
         "<h2>Address map</h2><p>Each block at its address, for as long as it lives. Point at one to name it.";

@@ -5,6 +5,13 @@ target_link_libraries(allocator_test PRIVATE berth::allocator GTest::gmock GTest
 target_compile_options(allocator_test PRIVATE -O0)
 add_test(NAME allocator COMMAND allocator_test --gtest_brief=1)
 
+set(replay berth_cli replay ${CMAKE_CURRENT_SOURCE_DIR}/gap.csv --json)
+add_test(NAME replay_fits COMMAND ${replay} memory_limit=12MiB)
+add_test(NAME replay_fails COMMAND ${replay} memory_limit=11MiB)
+set_tests_properties(replay_fits PROPERTIES
+  PASS_REGULAR_EXPRESSION "reserved_bytes.:12582912,.smallest_limit_bytes.:12582912,.remaps.:1")
+set_tests_properties(replay_fails PROPERTIES PASS_REGULAR_EXPRESSION "line 5.*memory_limit=12582912.*exit_code.:4")
+
 if(TARGET berth_cuda)
   # Already loaded under NVML's name, it is what dlopen finds.
   add_library(mock_nvml SHARED gpu/mock_nvml.cc)
