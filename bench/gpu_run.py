@@ -119,7 +119,21 @@ def micro(scratch: Path) -> Iterator[Step]:
         yield step
 
 
-PARTS = {part.__name__: part for part in (devices, tests, bench, train, sanitizer, peers, micro, full_sanitizer)}
+def allocators(scratch: Path) -> Iterator[Step]:
+    trace = scratch / "GPU-0.csv"
+    recording = berth_environment() | {"BERTH_MEMORY_TRACE_DIR": str(scratch)}
+    yield Step("record a trace", [BIN / "berth", "bench", "device=gpu", "steps=1", "--json"], environment=recording)
+    yield Step("berth replay", [BIN / "berth", "replay", trace, "pages=gpu", "--json"])
+    options = ["--benchmark_format=json", "--benchmark_min_time=0.05", "--benchmark_filter=^trace"]
+    yield Step("CUDA's allocators", [BIN / "gpu_allocator_bench", *options, trace])
+    command: list[str | Path] = [sys.executable, BUNDLE / "peers/torch_allocator.py", trace]
+    skipped = None if importlib.util.find_spec("torch") else f"{sys.executable} has no PyTorch"
+    yield Step("PyTorch's allocator", command, skipped=skipped, environment=dict(os.environ))
+
+
+PARTS = {
+    part.__name__: part for part in (devices, tests, bench, train, sanitizer, peers, allocators, micro, full_sanitizer)
+}
 DEFAULT_PARTS = list(PARTS)[:-1]
 
 

@@ -2,8 +2,9 @@
 
 Usage: torch_allocator.py TRACE.csv ...
 
-Prints one line of JSON for each trace and setting. The time includes one call from Python for each event, so it is an
-upper bound; `python_call_ns` is what a trivial call into PyTorch costs in the same loop.
+Prints a JSON list with a result for each trace and setting.
+The time includes one call from Python for each event, so it is an upper bound;
+`python_call_ns` is what a trivial call into PyTorch costs in the same loop.
 """
 
 import csv
@@ -67,13 +68,14 @@ def main(arguments: list[str]) -> None:
     if not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU")
     if arguments[0] == CHILD:
-        for path in arguments[1:]:
-            print(json.dumps(measure(Path(path))), flush=True)
+        print(json.dumps([measure(Path(path)) for path in arguments[1:]]))
         return
     # PyTorch reads the setting once in a process.
+    results = []
     for expandable in (False, True):
         environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{expandable}"}
-        subprocess.run([sys.executable, __file__, CHILD, *arguments], env=environment, check=True)
+        results += json.loads(subprocess.check_output([sys.executable, __file__, CHILD, *arguments], env=environment))
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":
