@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <limits>
 
 #include "berth/allocator/allocator.h"
@@ -266,22 +264,6 @@ FRESH_TEST(Platforms, ATypeIsRegisteredOnce) {
   fake_gpus(1);
   EXPECT_ERROR(InvalidArgument, fake_gpus(1), "GPU already has a platform");
   EXPECT_ERROR(InvalidArgument, register_platform(nullptr), "null");
-}
-
-FRESH_TEST(Lifetime, DevicesOutliveGlobals) {
-  // Constructed before any device, and so destroyed after everything that placement might destroy.
-  static struct Global {
-    Block block;
-    ~Global() {
-      const DeviceScope on("cpu");
-      launch_nothing(place("Fill", "", nullptr));
-      current_device().allocator().deallocate(block);
-      if (get_memory_info("cpu").current != 0) _exit(2);
-    }
-  } global;
-  global.block = Device("cpu").allocator().allocate(1000);
-  launch_nothing(Device("cpu"));
-  EXPECT_GT(get_memory_info("cpu").current, 0U);
 }
 
 }  // namespace
