@@ -40,7 +40,11 @@ detect::Model InferenceOptions::load() const {
 detect::EvaluationData InferenceOptions::batches(std::vector<detect::LabelledImage> images,
                                                  const detect::Model& loaded) const {
   return {std::move(images),
-          {.imgsz = *loaded.imgsz, .batch_size = batch, .stride = loaded.detector->stride(), .cache_bytes = 0}};
+          {.imgsz = *loaded.imgsz,
+           .batch_size = batch,
+           .stride = loaded.detector->stride(),
+           .margin = margin,
+           .cache_bytes = 0}};
 }
 
 detect::InferenceOptions InferenceOptions::settings() const { return {nms, detect::compute_dtype(amp), workers}; }

@@ -18,6 +18,7 @@ struct InferenceOptions {
   detect::InferenceOptions settings() const;
 
   detect::NmsOptions nms;
+  int margin = 0;
   int batch = 16;
   std::string model;
   std::optional<int> imgsz;

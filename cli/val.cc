@@ -40,7 +40,7 @@ class Val final : public Command {
   std::string data_;
   std::string split_ = "val";
   bool strict_ = false;
-  InferenceOptions inference_{.nms = detect::kValidationNms};
+  InferenceOptions inference_{.nms = detect::kValidationNms, .margin = detect::kValidationMargin};
 };
 
 }  // namespace

@@ -163,8 +163,9 @@ TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callb
 
   const Model averaged{make_detector(plan.architecture, detector->class_count()), plan.classes, imgsz};
   averaged.detector->set_training(false);
-  const EvaluationData val(std::move(dataset.images(Split::kVal)),
-                           {.imgsz = imgsz, .batch_size = options.batch, .stride = detector->stride()});
+  const EvaluationData val(
+      std::move(dataset.images(Split::kVal)),
+      {.imgsz = imgsz, .batch_size = options.batch, .stride = detector->stride(), .margin = kValidationMargin});
   Loop loop(recipe, *detector,
             TrainingData(std::move(dataset.images(Split::kTrain)), {.imgsz = imgsz, .augment = options.augment}),
             plan.dtype);

@@ -21,3 +21,7 @@ foreach(folder ${folders})
   cmake_path(GET folder PARENT_PATH folder)
   add_subdirectory(${folder})
 endforeach()
+
+# The tests that CI runs again under the sanitizers.
+add_custom_target(unit_tests)
+add_dependencies(unit_tests allocator_test placement_test ops_test core_test train_test detect_test)

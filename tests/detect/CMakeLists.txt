@@ -1,1 +1,1 @@
-berth_test(detect LIBRARIES berth::detect)
+berth_test(detect LIBRARIES berth::detect berth_test_support)

@@ -11,6 +11,8 @@
 namespace berth::detect {
 
 inline constexpr NmsOptions kValidationNms{.conf = 0.001F, .multi_label = true};
+// The margin that Ultralytics leaves around validation images, so that scores compare with its own.
+inline constexpr int kValidationMargin = 16;
 
 struct InferenceOptions {
   NmsOptions nms;

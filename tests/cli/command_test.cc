@@ -1,0 +1,131 @@
+// Runs the real command, as a script would.
+#include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
+#include <sys/wait.h>
+
+#include "support/scratch_folder.h"
+
+namespace berth {
+namespace {
+
+using ::testing::HasSubstr;
+
+class Command : public ::testing::Test {
+ protected:
+  struct Outcome {
+    int code;
+    std::string out;
+    std::string err;
+  };
+
+  // The arguments go through the shell, in the scratch folder.
+  Outcome run(const std::string& arguments) const {
+    const std::string program = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "berth";
+    const std::string line = "cd '" + folder_.path().string() + "' && '" + program + "' " + arguments + " >out 2>err";
+    const int status = std::system(line.c_str());
+    return {WEXITSTATUS(status), test::contents_of(folder_.path() / "out"), test::contents_of(folder_.path() / "err")};
+  }
+
+  nlohmann::json json(const std::string& arguments) const {
+    const Outcome outcome = run(arguments + " --json");
+    EXPECT_EQ(outcome.code, 0) << outcome.err;
+    return nlohmann::json::parse(outcome.out);
+  }
+
+  void expect_failure(const std::string& arguments, int code, const std::string& message) const {
+    const Outcome outcome = run(arguments);
+    EXPECT_EQ(outcome.code, code) << arguments;
+    EXPECT_THAT(outcome.err, HasSubstr(message));
+    EXPECT_EQ(outcome.out, "");
+  }
+
+  test::ScratchFolder folder_;
+};
+
+TEST_F(Command, TrainsScoresAndPredicts) {
+  ASSERT_EQ(run("shapes name='my shapes' imgsz=96 train_images=192 val_images=32").out, "runs/my shapes/data.yaml\n");
+  const nlohmann::json trained = json("train data='runs/my shapes' imgsz=96 epochs=16 nbs=16");
+  EXPECT_GT(trained["map50"], 0.8);
+  const std::string log = test::contents_of(folder_.path() / "err");
+  EXPECT_THAT(log, ::testing::StartsWith("device     " + trained["device"].get<std::string>()));
+  EXPECT_THAT(log, ::testing::AllOf(HasSubstr("because"), HasSubstr("from scratch"), HasSubstr("16/16"),
+                                    ::testing::Not(HasSubstr("\r")), ::testing::Not(HasSubstr("\x1b"))));
+
+  const std::string model = "model=runs/detect/train/weights/best.safetensors";
+  const nlohmann::json scored = json("val --data 'runs/my shapes/data.yaml' amp " + model);
+  EXPECT_EQ(scored["map50_95"], trained["map50_95"]);
+  EXPECT_EQ(scored["classes"].size(), 3);
+
+  // Twice the size that was trained on, so boxes must be scaled back.
+  run("shapes name=large imgsz=192 train_images=1 val_images=6");
+  const nlohmann::json predicted = json("predict source=runs/large/images/val " + model);
+  ASSERT_EQ(predicted["images"].size(), 6);
+  int matched = 0;
+  int labels = 0;
+  for (const nlohmann::json& image : predicted["images"]) {
+    EXPECT_TRUE(std::filesystem::exists(folder_.path() / image["picture"].get<std::string>()));
+    const std::filesystem::path path = image["path"].get<std::string>();
+    std::ifstream file(folder_.path() / "runs/large/labels/val" / path.filename().replace_extension("txt"));
+    for (double id = 0, x = 0, y = 0, width = 0, height = 0; file >> id >> x >> y >> width >> height; ++labels) {
+      matched += std::any_of(image["boxes"].begin(), image["boxes"].end(), [&](const nlohmann::json& found) {
+        return std::abs(found["box"][0].get<double>() - (x - width / 2) * 192) < 8 &&
+               std::abs(found["box"][3].get<double>() - (y + height / 2) * 192) < 8;
+      });
+    }
+  }
+  EXPECT_GT(matched, labels / 2);
+}
+
+TEST_F(Command, TrainsOnRealImages) {
+  const char* data = std::getenv("BERTH_TEST_DATA");
+  if (data == nullptr) GTEST_SKIP() << "BERTH_TEST_DATA is not set";
+  const nlohmann::json trained = json(std::string("train data='") + data + "/bccd/yolo' imgsz=96 epochs=1");
+  EXPECT_EQ(trained["images"], 87);
+  EXPECT_EQ(trained["classes"][2]["name"], "WBC");
+}
+
+TEST_F(Command, BenchKeepsToItsMemoryLimit) {
+  const nlohmann::json result =
+      json("bench imgsz=64 --batch 2 --steps=1 device=cpu threads=1 memory_limit=80MiB --amp false");
+  EXPECT_GT(result["images_per_s"], 0);
+  EXPECT_LE(result["peak_reserved_bytes"], 80 << 20);
+  expect_failure("bench imgsz=320 batch=8 device=cpu memory_limit=80MiB", 4, "80.0 MiB");
+}
+
+TEST_F(Command, ListsDevicesAndRefusesAnAbsentOne) {
+  EXPECT_EQ(json("devices")["devices"][0]["name"], "/device:CPU:0");
+  expect_failure("bench device=99", 3, "/device:GPU:99");
+  expect_failure("bench device=gpu:x", 2, "gpu:x");
+  const Outcome soft =
+      run("bench device=99 allow_soft_placement=true log_device_placement=true imgsz=32 batch=2 steps=1");
+  EXPECT_THAT(soft.err,
+              ::testing::AllOf(HasSubstr("soft placement is on"), HasSubstr("Conv2D: (Conv2D): /job:localhost")));
+}
+
+TEST_F(Command, ExplainsMistakesAndLeavesNoFolder) {
+  expect_failure("trian", 2, "Did you mean 'train'?");
+  expect_failure("train data=x epoch=3", 2, "Did you mean 'epochs'?");
+  expect_failure("train data=x epochs=ten", 2, "epochs=ten: expected a whole number");
+  expect_failure("train data=x epochs = 3", 2, "without spaces");
+  expect_failure("train data=x batch=0", 2, "batch is 0");
+  expect_failure("train data=x amp=perhaps", 2, "true or false");
+  expect_failure("train data=missing.yaml", 2, "missing.yaml");
+  expect_failure("train data=x model=yolov9", 2, "yolov9");
+  expect_failure("bench memory_fraction=1.5", 2, "1.5");
+  expect_failure("val data=x model=yolov8n", 2, "trained weights");
+  folder_.write("cut.safetensors", "12345");
+  expect_failure("predict source=. model=cut.safetensors", 2, "cut.safetensors");
+  EXPECT_FALSE(std::filesystem::exists(folder_.path() / "runs"));
+  EXPECT_EQ(nlohmann::json::parse(run("train --json").out)["exit_code"], 2);
+  EXPECT_THAT(run("train --help").out, HasSubstr("imgsz=640"));
+}
+
+TEST_F(Command, ReplaysATrace) {
+  folder_.write("trace.csv", "op,id,bytes\na,1,1024\na,2,512\nf,1,\n");
+  EXPECT_EQ(json("replay trace.csv")["peak_live_bytes"], 1536);
+  folder_.write("trace.csv", "op,id,bytes\nf,1,\n");
+  expect_failure("replay trace.csv", 2, "trace.csv:2");
+}
+
+}  // namespace
+}  // namespace berth

@@ -1,0 +1,1 @@
+berth_test(core LIBRARIES berth_test_support)

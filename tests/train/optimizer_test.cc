@@ -1,0 +1,170 @@
+// Modules and optimizers together. The update rules' arithmetic is in the op table.
+#include <gmock/gmock.h>
+
+#include "berth/berth.h"
+#include "support/errors.h"
+#include "support/test_device.h"
+
+namespace berth {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::FloatNear;
+using ::testing::Pointwise;
+
+struct Block : Module {
+  nn::Conv2d& conv = add<nn::Conv2d>("conv", 2, 3, Size2{1, 2});
+  nn::BatchNorm& norm = add<nn::BatchNorm>("norm", 3, nn::BatchNorm::Options{.momentum = 0.5F});
+};
+
+struct Net : Module {
+  Block& block = add<Block>("block");
+  nn::Linear& head = add<nn::Linear>("head", 3, 1);
+
+  Tensor loss(const Tensor& x) const { return mean(softplus(head(reshape(block.norm(block.conv(x)), {-1, 3})))); }
+};
+
+using Values = std::map<std::string, std::vector<float>>;
+
+Values values(const StateDict& state) {
+  Values result;
+  for (const auto& [name, tensor] : state) result[name] = tensor.to_vector();
+  return result;
+}
+
+class Training : public ::testing::Test {
+ protected:
+  Device device_ = test::test_device();
+  DeviceScope on_{device_};
+  Random random_{2};
+  Net net_;
+  Tensor x_ = uniform({4, 3, 3, 2}, -1, 1, random_);
+};
+
+TEST_F(Training, TensorsHavePyTorchsNamesAndLayouts) {
+  std::vector<std::string> described;
+  for (const auto& [name, tensor] : net_.state_dict()) described.push_back(name + to_string(tensor.shape()));
+  EXPECT_THAT(described, ElementsAre("block.conv.bias[3]", "block.conv.weight[3, 2, 1, 2]", "block.norm.bias[3]",
+                                     "block.norm.running_mean[3]", "block.norm.running_var[3]", "block.norm.weight[3]",
+                                     "head.bias[1]", "head.weight[1, 3]"));
+  EXPECT_ERROR(InvalidArgument, net_.loss(zeros({1, 3, 3, 5})), "conv2d", "(in block.conv)");
+}
+
+TEST_F(Training, AStrictLoadIsAllOrNothing) {
+  const Values before = values(net_.state_dict());
+  StateDict other = Net().state_dict();
+  other["head.weight"] = zeros({2, 3});
+  EXPECT_ERROR(InvalidArgument, net_.load_state_dict(other), "head.weight", "[2, 3]", "[1, 3]");
+  EXPECT_EQ(values(net_.state_dict()), before);
+  EXPECT_THAT(net_.load_state_dict(other, false), ElementsAre("head.weight"));
+  EXPECT_EQ(values(net_.state_dict())["block.conv.weight"], other["block.conv.weight"].to_vector());
+}
+
+TEST_F(Training, LearnsALineWithEitherOptimizer) {
+  const Tensor x = uniform({64, 2}, -1, 1, random_);
+  const Tensor y = matmul(x, constant({2, -3}, {2, 1})) + 0.5F;
+  for (const bool adam : {false, true}) {
+    const nn::Linear line(2, 1);
+    optim::Optimizer optimizer = adam ? optim::Optimizer(optim::AdamW(line.parameters(), {.weight_decay = 0}))
+                                      : optim::Sgd(line.parameters(), {.momentum = 0.8});
+    for (int step = 0; step < 300; ++step) {
+      optimizer.set_lr(optim::cosine(0.1, 0, step / 300.0));
+      const Tensor error = line(x) - y;
+      optimizer.zero_grad();
+      mean(error * error).backward();
+      optimizer.step();
+    }
+    EXPECT_THAT(line.state_dict()["weight"].to_vector(), Pointwise(FloatNear(1e-3F), {2.0F, -3.0F}));
+    EXPECT_NEAR(line.state_dict()["bias"].item(), 0.5, 1e-3);
+  }
+}
+
+TEST_F(Training, DecaySparesBiasesNormScalesAndFrozenWeights) {
+  net_.head.parameters()[0].value.set_requires_grad(false);
+  Values expected = values(net_.state_dict());
+  for (float& weight : expected["block.conv.weight"]) weight /= 2;
+  optim::Sgd(net_.parameters(), {.lr = 1, .weight_decay = 0.5}).step();
+  EXPECT_EQ(values(net_.state_dict()), expected);
+}
+
+TEST_F(Training, StatisticsCountEachBatchOnceAndChangeOnlyWithTheStep) {
+  const optim::Sgd optimizer(net_.parameters(), {.lr = 0});
+  const auto running_mean = [this] { return net_.state_dict()["block.norm.running_mean"].to_vector()[0]; };
+  net_.block.norm(full({2, 3}, 100));  // Abandoned.
+  net_.block.norm(full({2, 3}, 8));
+  optimizer.accumulate();
+  net_.block.norm(full({2, 3}, 2));
+  EXPECT_EQ(running_mean(), 0);
+  optimizer.step();
+  EXPECT_EQ(running_mean(), 3);
+  optimizer.step();
+  EXPECT_EQ(running_mean(), 3);
+}
+
+TEST_F(Training, ANonFiniteStepChangesNothing) {
+  const optim::AdamW optimizer(net_.parameters(), {.step = {.ema_decay = 0.5}});
+  const Values before = values(net_.state_dict());
+  net_.loss(x_).backward();
+  optimizer.accumulate();
+  net_.loss(x_ * INFINITY).backward();
+  optimizer.step();
+  EXPECT_EQ(values(net_.state_dict()), before);
+  EXPECT_EQ(values(optimizer.averaged_state_dict()), before);
+  EXPECT_EQ(optimizer.state().skipped_steps, 1);
+
+  optimizer.zero_grad();
+  net_.loss(x_).backward();
+  optimizer.step();
+  const Values after = values(net_.state_dict());
+  for (const auto& [name, average] : values(optimizer.averaged_state_dict())) {
+    EXPECT_NEAR(average[0], (before.at(name)[0] + after.at(name)[0]) / 2, 1e-6) << name;
+  }
+  EXPECT_NE(after, before);
+}
+
+TEST_F(Training, SixteenBitWeightsFollowTheMasterCopy) {
+  const optim::Sgd optimizer(net_.parameters(), {.lr = 0.5});
+  const Tensor x = cast(x_, DType::kBFloat16);
+  const auto expect_current = [&] {
+    Net fresh;
+    fresh.load_state_dict(net_.state_dict());
+    EXPECT_EQ(net_.loss(x).item(), fresh.loss(x).item());
+  };
+  const auto launches_of_a_pass = [&] {
+    const size_t before = test::counts(device_).launches;
+    net_.loss(x).backward();
+    return test::counts(device_).launches - before;
+  };
+  const size_t with_a_cast = launches_of_a_pass();
+  optimizer.step();
+  EXPECT_EQ(launches_of_a_pass(), with_a_cast - 1);
+  expect_current();
+  net_.load_state_dict(Net().state_dict());
+  expect_current();
+}
+
+TEST_F(Training, LossScalingBacksOffUntilFloat16Fits) {
+  const optim::Sgd optimizer(net_.parameters(), {.lr = 0.1, .step = {.loss_scaling = true}});
+  const Tensor x = cast(x_, DType::kFloat16);
+  const float first_loss = net_.loss(x).item();
+  for (int step = 0; step < 20; ++step) {
+    optimizer.zero_grad();
+    (net_.loss(x) * 64.0F).backward(optimizer.loss_scale());
+    optimizer.step();
+  }
+  const UpdateState state = optimizer.state();
+  EXPECT_GT(state.skipped_steps, 0);
+  EXPECT_EQ(state.loss_scale, 65536 >> state.skipped_steps);
+  EXPECT_LT(net_.loss(x).item(), first_loss);
+}
+
+TEST_F(Training, RefusesWhatWouldSilentlyNotTrain) {
+  const optim::Sgd first(net_.parameters(), {});
+  const optim::Sgd second(net_.head.parameters(), {});
+  EXPECT_ERROR(InvalidArgument, first.step(), "head.weight", "another optimizer");
+  EXPECT_ERROR(InvalidArgument, optim::Sgd({}, {}), "no parameters");
+  EXPECT_ERROR(InvalidArgument, optim::Sgd(net_.parameters(), {.lr = -1}), "lr is -1");
+}
+
+}  // namespace
+}  // namespace berth
