@@ -9,7 +9,7 @@ namespace berth::cli {
 namespace {
 
 DeviceChoice choose(const std::string& asked) {
-  if (asked == "auto") return default_device();
+  if (asked == "auto") return default_device(/*announce=*/false);
   if (asked.find(',') != std::string::npos) {
     throw InvalidArgument(fmt::format("device={}: Berth runs on one device; name one", asked));
   }

@@ -24,7 +24,7 @@ class Devices final : public Command {
                                         {"description", device.description}});
     }
     try {
-      const auto [device, reason] = default_device();
+      const auto [device, reason] = default_device(/*announce=*/false);
       report.text += fmt::format("The default is {}, because {}\n", device.name(), reason);
       report.json.update({{"default", device.name()}, {"reason", reason}});
     } catch (const DeviceError& error) {

@@ -50,9 +50,8 @@ struct Option {
 class Options {
  public:
   template <class T>
-  void add(std::string name, T& value, std::string meaning) {
-    Option option{.name = std::move(name),
-                  .meaning = std::move(meaning),
+  void add(const std::string& name, T& value, const std::string& meaning) {
+    Option option{.name = name, .meaning = meaning,
                   .is_switch = std::is_same_v<T, bool> || std::is_same_v<T, std::optional<bool>>,
                   .set = [&value](const std::string& text) { parse(text, value); }};
     if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>)

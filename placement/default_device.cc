@@ -12,12 +12,6 @@ namespace berth {
 namespace placement {
 namespace {
 
-DeviceChoice use_cpu(LogLevel level, std::string reason) {
-  const Device cpu("cpu");
-  log_once(level, fmt::format("running on the CPU: {}", reason));
-  return {cpu, std::move(reason)};
-}
-
 // The visible GPUs in the order in which to try them, or why there are none.
 struct Candidates {
   std::vector<Device> devices;
@@ -37,7 +31,12 @@ Candidates gpu_candidates() {
 
 }  // namespace
 
-DeviceChoice choose_default_device(const std::filesystem::path& root) {
+DeviceChoice choose_default_device(const std::filesystem::path& root, bool announce) {
+  const auto use_cpu = [announce](LogLevel level, std::string reason) -> DeviceChoice {
+    const Device cpu("cpu");
+    if (announce) log_once(level, fmt::format("running on the CPU: {}", reason));
+    return {cpu, std::move(reason)};
+  };
   if (auto hidden = cards_hidden_by_environment()) return use_cpu(LogLevel::kInfo, std::move(*hidden));
   const Candidates candidates = gpu_candidates();
   if (candidates.hidden) return use_cpu(LogLevel::kInfo, candidates.absence);
@@ -65,14 +64,14 @@ DeviceChoice choose_default_device(const std::filesystem::path& root) {
       problem));
 }
 
-const DeviceChoice& default_choice() {
+const DeviceChoice& default_choice(bool announce) {
   // If the choice throws, the next call makes it again.
-  static const auto* const choice = new DeviceChoice(choose_default_device("/"));
+  static const auto* const choice = new DeviceChoice(choose_default_device("/", announce));
   return *choice;
 }
 
 }  // namespace placement
 
-DeviceChoice default_device() { return placement::default_choice(); }
+DeviceChoice default_device(bool announce) { return placement::default_choice(announce); }
 
 }  // namespace berth

@@ -53,8 +53,9 @@ struct DeviceChoice {
 
 // Where an op runs that has no scope and no inputs, and why: the first usable GPU, or the CPU if the machine has no
 // NVIDIA card or the user hid them all, which is logged once. If a card is present but unusable, throws DeviceError
-// with the cause and its fix, unless soft placement is on. The choice lasts for the process.
-DeviceChoice default_device();
+// with the cause and its fix, unless soft placement is on. The choice lasts for the process. A caller that shows
+// the reason itself turns `announce` off.
+DeviceChoice default_device(bool announce = true);
 
 // The innermost scope's device, or else the default one.
 Device current_device();
