@@ -28,7 +28,10 @@ std::filesystem::path module_path(std::string_view name) {
 
 std::unique_ptr<Platform> load(const std::filesystem::path& path) {
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (module == nullptr) throw DeviceError(fmt::format("cannot load {}: {}", path.string(), dlerror()));
+  if (module == nullptr) {
+    throw DeviceError(fmt::format("cannot load {}: {}. Install what is missing, or add its folder to LD_LIBRARY_PATH",
+                                  path.string(), dlerror()));
+  }
   auto* create = reinterpret_cast<decltype(&berth_platform_1)>(dlsym(module, "berth_platform_1"));
   if (create == nullptr) throw DeviceError(fmt::format("{} belongs to another version of Berth", path.string()));
   return std::unique_ptr<Platform>(create());

@@ -110,7 +110,7 @@ TEST_F(FreshProcess, MissingLibrary) {
   const size_t needed = module.find("libcudnn.so.9");
   ASSERT_NE(needed, std::string::npos);
   std::ofstream(folder_ / "libberth_cuda.so", std::ios::binary) << module.replace(needed, 13, "libcudnn.so.0");
-  expect_refusal("libcudnn.so.0: cannot open shared object file");
+  expect_refusal("libcudnn.so.0: cannot open shared object file.*LD_LIBRARY_PATH");
 }
 
 }  // namespace
