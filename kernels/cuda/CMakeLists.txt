@@ -23,7 +23,8 @@ file(REAL_PATH ${BERTH_NVCC} toolkit)
 cmake_path(GET toolkit PARENT_PATH toolkit)
 cmake_path(GET toolkit PARENT_PATH toolkit)
 find_path(CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${CUDNN_ROOT} ENV CUDNN_ROOT ${toolkit} PATH_SUFFIXES include)
-find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 HINTS ${CUDNN_ROOT} ENV CUDNN_ROOT ${toolkit} PATH_SUFFIXES lib64 lib)
+find_library(CUDNN_LIBRARY NAMES cudnn libcudnn.so.9 NAMES_PER_DIR
+             HINTS ${CUDNN_ROOT} ENV CUDNN_ROOT ${toolkit} PATH_SUFFIXES lib64 lib)
 set(cudnn_version 0)
 if(CUDNN_INCLUDE_DIR AND CUDNN_LIBRARY)
   file(READ ${CUDNN_INCLUDE_DIR}/cudnn_version.h cudnn_version)
@@ -58,7 +59,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cu)
 add_library(berth_cuda_kernels OBJECT ${sources})
 set_target_properties(berth_cuda_kernels PROPERTIES CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
 target_include_directories(berth_cuda_kernels PRIVATE ../include)
-target_compile_options(berth_cuda_kernels PRIVATE -Xfatbin=-compress-all $<$<BOOL:${BERTH_WERROR}>:--Werror=all-warnings>)
+target_compile_options(berth_cuda_kernels PRIVATE
+  -Xfatbin=-compress-all $<$<BOOL:${BERTH_WERROR}>:--Werror=all-warnings>)
 
 # Everything but the module's entry point, so that tests and benchmarks can link the parts that they use.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
