@@ -3,6 +3,7 @@
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <utility>
@@ -17,7 +18,7 @@ namespace berth {
 using allocator::Chunk;
 using allocator::Interval;
 
-// Every member but the mutex is used only under it.
+// Every member but `relief` is used only under the mutex.
 struct Allocator::State {
   static constexpr uint64_t kNever = UINT64_MAX;
 
@@ -110,6 +111,7 @@ struct Allocator::State {
     pool.set_pinned(std::move(intervals));
   }
 
+  std::atomic<Relief> relief = nullptr;
   allocator::Lock mutex;
   AllocatorStats stats;
   allocator::Pool pool;
@@ -128,20 +130,25 @@ Allocator::Allocator(std::unique_ptr<MemorySource> source, AllocatorOptions opti
 Allocator::~Allocator() = default;
 
 [[gnu::flatten]] Block Allocator::allocate(size_t bytes, MemoryUse use, Stream stream) {
-  if (bytes == 0) return {};
-  State& state = *state_;
-  const std::lock_guard lock(state.mutex);
-  const Block block = state.allocate(bytes, use, stream);
-  if (block.handle == nullptr) state.fail(bytes, use);
-  return block;
+  if (const std::optional<Block> block = try_allocate(bytes, use, stream)) return *block;
+  const std::lock_guard lock(state_->mutex);
+  state_->fail(bytes, use);
 }
 
 std::optional<Block> Allocator::try_allocate(size_t bytes, MemoryUse use, Stream stream) {
   if (bytes == 0) return Block{};
-  const std::lock_guard lock(state_->mutex);
-  const Block block = state_->allocate(bytes, use, stream);
-  return block.handle != nullptr ? std::optional(block) : std::nullopt;
+  for (State& state = *state_;;) {
+    {
+      const std::lock_guard lock(state.mutex);
+      const Block block = state.allocate(bytes, use, stream);
+      if (block.handle != nullptr) return block;
+    }
+    const Relief relief = state.relief;
+    if (relief == nullptr || !relief(*this)) return std::nullopt;
+  }
 }
+
+void Allocator::set_relief(Relief relief) { state_->relief = relief; }
 
 Block Allocator::allocate_plain(size_t bytes, MemoryUse use, Stream stream) {
   if (bytes == 0) return {};

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "tensor_impl.h"
+#include "evictable.h"
 
 namespace berth {
 
@@ -12,6 +12,7 @@ struct Recipe {
   std::function<void(const Tensor& out, int64_t first_channel)> write;
   // The longest chain of kernels that write() runs.
   int depth = 1;
+  Sources sources;  // Those that write() reads.
 };
 using RecipePtr = std::shared_ptr<const Recipe>;
 
@@ -20,21 +21,30 @@ RecipePtr recipe_of(const Tensor& x);
 // Does nothing if the chain is so long that keeping the memory is the better bargain.
 void set_recipe(const Tensor& x, Recipe recipe);
 
+// Lets `result`, which has memory of its own, be evicted for as long as the returned value lives.
+[[nodiscard]] std::shared_ptr<Origin> set_origin(const Tensor& result, Origin origin);
+
 class Saved {
  public:
   // Keeps the recipe if there is one, and otherwise the memory.
-  explicit Saved(const Tensor& x);
-  // Keeps the memory.
-  static Saved memory(const Tensor& x) { return Saved(x.detach()); }
+  explicit Saved(const Tensor& x) : Saved(x, recipe_of(x)) {}
+  // Keeps the memory, though it may be evicted.
+  static Saved memory(const Tensor& x) { return {x, nullptr}; }
 
+  // What get() may have to compute again.
+  Sources sources() const;
   // Throws InvalidArgument if the values have been changed in place.
   Tensor get() const;
 
  private:
+  Saved(const Tensor& x, RecipePtr recipe);
+
   Device device_;
   Shape shape_;
   DType dtype_;
+  // One of these three is set.
   RecipePtr recipe_;
+  std::shared_ptr<Evictable> evictable_;
   Tensor memory_;
   uint64_t version_ = 0;
 };

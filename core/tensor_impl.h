@@ -10,6 +10,7 @@
 namespace berth {
 
 struct Node;
+struct Origin;
 struct Recipe;
 
 struct TensorImpl {
@@ -22,6 +23,7 @@ struct TensorImpl {
   // Gives the values again, as they were at this version of the storage.
   std::shared_ptr<const Recipe> recipe;
   uint64_t recipe_version = 0;
+  std::weak_ptr<Origin> origin;  // Set on the results of costly ops, for as long as their node lives.
 };
 
 Shape packed_strides(const Shape& shape);

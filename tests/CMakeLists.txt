@@ -24,4 +24,4 @@ endforeach()
 
 # The tests that CI runs again under the sanitizers.
 add_custom_target(unit_tests)
-add_dependencies(unit_tests allocator_test placement_test ops_test core_test train_test detect_test)
+add_dependencies(unit_tests allocator_test placement_test ops_test core_test eviction_test train_test detect_test)

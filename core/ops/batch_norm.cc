@@ -26,9 +26,10 @@ struct Normalization {
   // The inputs are x, gamma, beta and the residual.
   void backward(const Tensor& gradient, Gradients& inputs, bool batch_statistics) const {
     const Tensor dy = as_matrix(gradient);
+    const Tensor values = x.get();
     const Tensor sums = allocate(dy.device(), {2, cols(dy)}, DType::kFloat32);
-    const kernels::NormGradientOperands operands{matrix(x.get()), matrix(dy), coefficients(),
-                                                 activation,      data(sums), data(sums) + cols(dy)};
+    const kernels::NormGradientOperands operands{matrix(values), matrix(dy), coefficients(),
+                                                 activation,     data(sums), data(sums) + cols(dy)};
     const Target dbeta = inputs.packed_target(2);
     const Target dgamma = inputs.packed_target(1);
     dy.device().launch(kernels::NormParameterGradient{{rows(dy), cols(dy)},
@@ -56,7 +57,9 @@ void keep_recipe(const Tensor& y, const Normalization& norm, const Tensor& resid
     if (added) added->write(out, first_channel);
     norm.apply(out, added ? out : Tensor(), first_channel);
   };
-  set_recipe(y, {write, added ? added->depth + 1 : 1});
+  Sources sources = norm.x.sources();
+  if (added) sources.insert(sources.end(), added->sources.begin(), added->sources.end());
+  set_recipe(y, {write, added ? added->depth + 1 : 1, sources});
 }
 
 }  // namespace

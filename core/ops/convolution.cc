@@ -19,6 +19,21 @@ kernels::ConvAxis conv_axis(const Op& op, std::string_view name, int64_t in, int
   return {static_cast<int>(in), static_cast<int>(out), static_cast<int>(kernel), stride, padding, dilation};
 }
 
+Shape output_shape(const kernels::ConvShape& shape) {
+  return {shape.batch, shape.y.out, shape.x.out, shape.out_channels};
+}
+
+Tensor convolve(const kernels::ConvShape& shape, const Tensor& x, const Tensor& weights, const Tensor& bias) {
+  Tensor y = allocate(x.device(), output_shape(shape), x.dtype());
+  if (x.numel() == 0 || y.numel() == 0) {
+    bias.defined() ? copy(y, bias) : clear(y);
+  } else {
+    x.device().launch(kernels::ConvForward{shape, matrix(as_matrix(x)), buffer(as_packed(rounded(weights, x.dtype()))),
+                                           data(as_packed(bias)), matrix(y)});
+  }
+  return y;
+}
+
 }  // namespace
 
 Tensor conv2d(const Tensor& x, const Tensor& weights, const Tensor& bias, const Conv2dOptions& options) {
@@ -42,22 +57,20 @@ Tensor conv2d(const Tensor& x, const Tensor& weights, const Tensor& bias, const 
       options.groups,
       conv_axis(op, "height", in[1], w[1], options.stride.height, options.padding.height, options.dilation.height),
       conv_axis(op, "width", in[2], w[2], options.stride.width, options.padding.width, options.dilation.width)};
-  const Shape out{in[0], shape.y.out, shape.x.out, w[0]};
-  require_image_size(op, out);
+  require_image_size(op, output_shape(shape));
 
-  Tensor y = op.output(out, x.dtype());
-  const bool empty = x.numel() == 0 || y.numel() == 0;
-  if (empty) {
-    shift.defined() ? copy(y, shift) : clear(y);
-  } else {
-    op.device().launch(kernels::ConvForward{shape, matrix(as_matrix(images)),
-                                            buffer(as_packed(rounded(filters, x.dtype()))), data(as_packed(shift)),
-                                            matrix(y)});
-  }
+  Tensor y = convolve(shape, images, filters, shift);
   if (!Op::records({images, filters, shift})) return y;
 
+  const Saved saved_x(images);
+  const Saved saved_weights(filters);
+  const auto again = [=, bias = shift.defined() ? std::optional(Saved(shift)) : std::nullopt] {
+    return convolve(shape, saved_x.get(), saved_weights.get(), bias ? bias->get() : Tensor());
+  };
+  const double work = static_cast<double>(y.numel()) * static_cast<double>(w[1] * w[2] * w[3]);
   op.record(y, {images, filters, shift},
-            [shape, empty, x = Saved(images), weights = Saved(filters)](const Tensor& gradient, Gradients& inputs) {
+            [shape, empty = x.numel() == 0 || y.numel() == 0, x = saved_x, weights = saved_weights,
+             origin = set_origin(y, {again, saved_x.sources(), work})](const Tensor& gradient, Gradients& inputs) {
               const Tensor dy = as_matrix(gradient);
               if (inputs.needed(2)) sum_rows(inputs.packed_target(2), dy);
               // The weights go first, so that a recomputed x is freed before its gradient takes memory.

@@ -14,10 +14,18 @@ Tensor unary(OpName name, const Tensor& input) {
   const Tensor x = op.floating_input(input, "x");
   Tensor y = op.output(x.shape(), x.dtype());
   compute(y, kernels::Value<F>{}, x);
-  if (Op::records({x})) {
-    op.record(y, {x}, [x = Saved(x)](const Tensor& dy, Gradients& inputs) {
-      compute(inputs.target(0), kernels::Gradient<F>{}, dy, x.get());
-    });
+  if (!Op::records({x})) return y;
+
+  const Saved saved(x);
+  op.record(y, {x}, [saved](const Tensor& dy, Gradients& inputs) {
+    compute(inputs.target(0), kernels::Gradient<F>{}, dy, saved.get());
+  });
+  // After a convolution, a product or a norm, the next op need not keep the result as well.
+  if (const RecipePtr source = recipe_of(x); source || (x.rank() > 0 && !saved.sources().empty())) {
+    const auto write = [saved](const Tensor& out, int64_t first_channel) {
+      compute(out, kernels::Value<F>{}, narrow(saved.get(), -1, first_channel, cols(out)));
+    };
+    set_recipe(y, {write, source ? source->depth + 1 : 1, saved.sources()});
   }
   return y;
 }

@@ -22,11 +22,13 @@ bool side_by_side(const std::vector<Tensor>& parts, int axis) {
 // Gives a concatenation of channels a recipe, if all its parts have one.
 void join_recipes(const Tensor& result, const std::vector<Tensor>& parts) {
   std::vector<std::pair<RecipePtr, int64_t>> recipes;
+  Sources sources;
   int depth = 0;
   for (const Tensor& part : parts) {
     const RecipePtr recipe = recipe_of(part);
     if (!recipe) return;
     recipes.emplace_back(recipe, cols(part));
+    sources.insert(sources.end(), recipe->sources.begin(), recipe->sources.end());
     depth = std::max(depth, recipe->depth);
   }
   const auto write = [recipes](const Tensor& out, int64_t first_channel) {
@@ -38,7 +40,7 @@ void join_recipes(const Tensor& result, const std::vector<Tensor>& parts) {
       start += channels;
     }
   };
-  set_recipe(result, {write, depth});
+  set_recipe(result, {write, depth, sources});
 }
 
 }  // namespace
@@ -57,8 +59,8 @@ Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
     copy({narrow(dx.tensor, axis, begin, dy.shape()[axis]), dx.accumulate}, dy);
   });
   if (const RecipePtr whole = recipe_of(x); whole && axis + 1 == x.rank()) {
-    set_recipe(result,
-               {[whole, begin](const Tensor& out, int64_t first) { whole->write(out, begin + first); }, whole->depth});
+    set_recipe(result, {[whole, begin](const Tensor& out, int64_t first) { whole->write(out, begin + first); },
+                        whole->depth, whole->sources});
   }
   return result;
 }

@@ -22,6 +22,12 @@ void multiply(const Target& out, const Tensor& a, const Tensor& b) {
                                     matrix(out.tensor), transpose_a, transpose_b, out.accumulate});
 }
 
+Tensor product(const Tensor& a, const Tensor& b) {
+  Tensor result = allocate(a.device(), {a.shape()[0], b.shape()[1]}, a.dtype());
+  multiply(result, a, rounded(b, a.dtype()));
+  return result;
+}
+
 }  // namespace
 
 Tensor matmul(const Tensor& a, const Tensor& b, std::string_view name) {
@@ -32,15 +38,20 @@ Tensor matmul(const Tensor& a, const Tensor& b, std::string_view name) {
              "got shapes {} and {}, expected [m, k] and [k, n]", a.shape(), b.shape());
   op.require(b.dtype() == a.dtype() || b.dtype() == DType::kFloat32, "b is {}, expected a's {} or float32", b,
              a.dtype());
-  Tensor product = op.output({a.shape()[0], b.shape()[1]}, a.dtype());
-  multiply(product, left, rounded(right, a.dtype()));
-  if (!Op::records({left, right})) return product;
+  Tensor result = product(left, right);
+  if (!Op::records({left, right})) return result;
 
-  op.record(product, {left, right}, [a = Saved(left), b = Saved(right)](const Tensor& dy, Gradients& inputs) {
+  const Saved saved_a(left);
+  const Saved saved_b(right);
+  Sources sources = saved_a.sources();
+  for (const auto& source : saved_b.sources()) sources.push_back(source);
+  const auto origin = set_origin(result, {[=] { return product(saved_a.get(), saved_b.get()); }, sources,
+                                          static_cast<double>(a.numel()) * static_cast<double>(b.shape()[1])});
+  op.record(result, {left, right}, [a = saved_a, b = saved_b, origin](const Tensor& dy, Gradients& inputs) {
     if (inputs.needed(0)) multiply(inputs.matrix_target(0), dy, transposed(rounded(b.get(), dy.dtype())));
     if (inputs.needed(1)) multiply(inputs.matrix_target(1), transposed(a.get()), dy);
   });
-  return product;
+  return result;
 }
 
 }  // namespace berth

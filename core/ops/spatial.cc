@@ -80,7 +80,7 @@ Tensor upsample_nearest(const Tensor& x, int factor, const Tensor& into) {
       source->write(small, first_channel);
       upsample(out, small, factor);
     };
-    set_recipe(y, {write, source->depth + 1});
+    set_recipe(y, {write, source->depth + 1, source->sources});
   }
   return y;
 }

@@ -131,10 +131,10 @@ Tensor detection_loss(const std::vector<DetectionLevel>& levels, const BoxLabels
   Tensor losses = weigh(totals, gains, totals);
   if (!Op::records(predictions.inputs)) return losses;
 
-  // All the memory that `batch` points to, with the logits first.
+  // All the memory that `batch` points to, with the logits first. Detached, it cannot be evicted and so move.
   std::vector<Saved> kept;
-  for (const Tensor& logits : predictions.logits) kept.push_back(Saved::memory(logits));
-  for (const Tensor& other : {predicted, boxes, classes, offsets}) kept.push_back(Saved::memory(other));
+  for (const Tensor& logits : predictions.logits) kept.emplace_back(logits.detach());
+  for (const Tensor& other : {predicted, boxes, classes, offsets}) kept.emplace_back(other.detach());
   op.record(losses, predictions.inputs, [=](const Tensor& dy, Gradients& inputs) {
     for (const Saved& saved : kept) saved.get();
     const Tensor factors = weigh(as_packed(dy), gains, totals);

@@ -21,9 +21,12 @@ void store_converted(void* data, DType dtype, int64_t index, Register value);
 
 // N registers. Several share a kernel's overhead, and each step is issued for all of them before the next, which hides
 // the latency of long chains such as exp.
-template <int N>
+//
+// With a width of one, it takes the columns that do not fill a register. Those then round exactly as the others do, so
+// a value does not depend on which slice of a tensor it is computed in.
+template <int N, int kLanes = N* kRegisterWidth>
 struct Packets {
-  static constexpr int kWidth = N * kRegisterWidth;
+  static constexpr int kWidth = kLanes;
   Register part[N];
 
   Packets() = default;
@@ -39,6 +42,7 @@ struct Packets {
   }
 
   static BERTH_KERNEL Packets load(Buffer from, int64_t index) {
+    if constexpr (kWidth == 1) return Packets(kernels::load<float>(from, index));
     Packets result;
     if (from.dtype == DType::kFloat32) [[likely]] {
       const float* data = static_cast<const float*>(from.data) + index;
@@ -51,6 +55,7 @@ struct Packets {
   }
 
   friend BERTH_KERNEL void store(Buffer to, int64_t index, Packets value) {
+    if constexpr (kWidth == 1) return kernels::store(to, index, value.part[0][0]);
     if (to.dtype == DType::kFloat32) [[likely]] {
       float* data = static_cast<float*>(to.data) + index;
       BERTH_UNROLL for (int i = 0; i < N; ++i) simd::pstoreu(data + i * kRegisterWidth, value.part[i]);
@@ -91,11 +96,14 @@ struct Packets {
     BERTH_UNROLL for (const float term : {0.0555073374F, 0.240222421F, 0.693146978F, 1.0F}) power = power * f + P(term);
     return power * each([](R n) { return reinterpret_cast<R>(reinterpret_cast<Bits>(n) << 23); }, rounded);
   }
-  friend BERTH_KERNEL float sum_lanes(Packets a) requires(N == 1) { return simd::predux(a.part[0]); }
-  friend BERTH_KERNEL float max_lane(Packets a) requires(N == 1) { return simd::predux_max(a.part[0]); }
+  friend BERTH_KERNEL float sum_lanes(Packets a) requires(kWidth == kRegisterWidth) { return simd::predux(a.part[0]); }
+  friend BERTH_KERNEL float max_lane(Packets a) requires(kWidth == kRegisterWidth) {
+    return simd::predux_max(a.part[0]);
+  }
 };
 
 using Packet = Packets<1>;
+using Single = Packets<1, 1>;
 
 // Touch only the first `count` lanes' memory, if that is fewer than all. The other lanes load as zero.
 Packet load_few(void* data, DType dtype, int64_t index, int64_t count);

@@ -37,7 +37,7 @@ BERTH_KERNEL void for_lanes(int64_t begin, int64_t end, const Step& step) {
     step(Packet(), col);
     col += Packet::kWidth;
   }
-  for (; col < end; ++col) step(0.0F, col);
+  for (; col < end; ++col) step(Single(), col);
 }
 
 template <std::derived_from<MapKernel> K>

@@ -84,6 +84,11 @@ class Allocator {
   // A block in a plain region of its own, for libraries that cannot take remappable memory, as in collectives.
   Block allocate_plain(size_t bytes, MemoryUse use = MemoryUse::kOther, Stream stream = Stream::kDefault);
 
+  // Before allocate or try_allocate gives up, it calls `relief`, without holding any lock, and tries again for as long
+  // as that returns true. `relief` may free blocks.
+  using Relief = bool (*)(Allocator&);
+  void set_relief(Relief relief);
+
   // Makes no call to the source.
   void deallocate(Block block) noexcept;
   // For a block that a second stream used too. It is not reused until that stream's work so far is done.

@@ -121,7 +121,7 @@ BERTH_KERNEL void store(const Matrix& to, int64_t row, int64_t col, L value, boo
 // count may be empty.
 
 // `template <class L> void map(int64_t row, int64_t col) const` computes kWidth<L> adjacent columns of one row. The
-// back end covers the grid exactly once, with `float` lanes for the columns that do not fill a wider one.
+// back end covers the grid exactly once, with lanes of width one for the columns that do not fill a wider one.
 struct MapKernel {
   int64_t rows = 0;
   int64_t cols = 0;
