@@ -54,9 +54,8 @@ class Bench final : public Command {
     const DeviceScope on(device);
     const DType dtype = detect::compute_dtype(amp_);
     announce_precision(amp_, dtype);
-    const auto detector = std::filesystem::path(model_).extension() == ".safetensors"
-                              ? detect::load_model(model_).detector
-                              : detect::make_detector(model_, 80);
+    auto detector = detect::weights_of(model_).detector;
+    if (!detector) detector = detect::make_detector(model_, 80);
     detector->set_training(true);
     const int imgsz = usable_imgsz(*detector, imgsz_);
     const optim::Sgd optimizer(detector->parameters(),
@@ -66,7 +65,7 @@ class Bench final : public Command {
     std::vector<double> times;
     for (int step = -3; step < steps_; ++step) {
       const auto start = std::chrono::steady_clock::now();
-      accumulate_gradients(*detector, optimizer, batch, dtype);
+      accumulate_gradients(*detector, optimizer, upload(batch, dtype));
       optimizer.step();
       optimizer.zero_grad();
       device.synchronize();

@@ -28,6 +28,7 @@ std::unique_ptr<Command> val_command();
 std::unique_ptr<Command> predict_command();
 std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> replay_command();
+std::unique_ptr<Command> estimate_command();
 std::unique_ptr<Command> devices_command();
 std::unique_ptr<Command> shapes_command();
 

@@ -17,6 +17,7 @@ constexpr Entry kCommands[] = {
     {"val", "Score a detector on labelled images", val_command},
     {"predict", "Find objects in images, and draw them", predict_command},
     {"bench", "Time whole training steps", bench_command},
+    {"estimate", "Predict the memory of training, and the largest batch that fits", estimate_command},
     {"replay", "Run a memory trace through the allocator, and draw it", replay_command},
     {"devices", "List the devices, and say which is the default and why", devices_command},
     {"shapes", "Generate a small data set of coloured shapes", shapes_command},

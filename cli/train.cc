@@ -37,6 +37,11 @@ class Train final : public Command {
   void declare(Options& options) override {
     for_each_option(options_,
                     [&](const char* name, auto& value, const char* meaning) { options.add(name, value, meaning); });
+    Option& batch =
+        *std::find_if(options.all.begin(), options.all.end(), [](const Option& o) { return o.name == "batch"; });
+    batch.set = [set = batch.set](const std::string& text) {
+      set(text == "auto" ? std::to_string(detect::kAutoBatch) : text);
+    };
     device_.declare(options);
   }
 

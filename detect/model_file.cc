@@ -73,4 +73,13 @@ Model load_model(const std::filesystem::path& path) {
   }
 }
 
+Model weights_of(const std::string& model) {
+  if (is_architecture(model)) return {};
+  if (std::error_code ignored; !std::filesystem::exists(model, ignored)) {
+    throw InvalidArgument(
+        fmt::format("model '{}' is neither a file nor yolov8n, yolov8s, yolov8m, yolov8l or yolov8x", model));
+  }
+  return load_model(model);
+}
+
 }  // namespace berth::detect

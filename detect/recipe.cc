@@ -35,7 +35,7 @@ void check(const TrainOptions& options) {
   require_range("epochs", options.epochs.value_or(1), 1, kMostEpochs);
   require_range("steps", static_cast<double>(options.steps.value_or(1)), 1, kMostEpochs);
   require_range("imgsz", options.imgsz, 1, kMaxImgsz);
-  require_range("batch", options.batch, 1, kMaxBatch);
+  if (options.batch != kAutoBatch) require_range("batch", options.batch, 1, kMaxBatch);
   require_range("nbs", options.nbs, 1, kMaxBatch);
   require_range("workers", options.workers.value_or(0), 0, 1024);
   require_range("lr0", options.lr0.value_or(0), 0, 10);

@@ -23,22 +23,24 @@ Tensor upload_images(const std::vector<uint8_t>& pixels, const Shape& shape, DTy
   return affine(from_bytes(std::as_bytes(std::span(pixels)), shape, DType::kUInt8), 1 / 255.0F, 0, dtype);
 }
 
-BoxLabels upload_labels(const TrainingBatch& batch) {
-  const auto capacity = static_cast<int64_t>(std::bit_ceil(std::max<size_t>(batch.classes.size(), 64)));
-  return {.boxes = upload_padded(batch.boxes, {capacity, 4}, DType::kFloat32),
-          .classes = upload_padded(batch.classes, {capacity}, DType::kInt32),
-          .offsets = from_bytes(std::as_bytes(std::span(batch.offsets)), {batch.size + 1}, DType::kInt32)};
+DeviceBatch upload(const TrainingBatch& batch, DType dtype) {
+  const int64_t capacity = label_capacity(std::ssize(batch.classes));
+  return {upload_images(batch.pixels, {batch.size, batch.height, batch.width, 3}, dtype),
+          {.boxes = upload_padded(batch.boxes, {capacity, 4}, DType::kFloat32),
+           .classes = upload_padded(batch.classes, {capacity}, DType::kInt32),
+           .offsets = from_bytes(std::as_bytes(std::span(batch.offsets)), {batch.size + 1}, DType::kInt32)}};
 }
+
+int64_t label_capacity(int64_t labels) { return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(labels, 64))); }
 
 optim::StepOptions step_options(DType dtype) {
   return {.max_gradient_norm = 10, .ema_decay = 0.9999, .ema_ramp = 2000, .loss_scaling = dtype == DType::kFloat16};
 }
 
-Tensor accumulate_gradients(const Detector& detector, const optim::Optimizer& optimizer, const TrainingBatch& batch,
-                            DType dtype, const DetectionLossOptions& gains) {
-  const Tensor losses = detector.loss(upload_images(batch.pixels, {batch.size, batch.height, batch.width, 3}, dtype),
-                                      upload_labels(batch), gains);
-  losses.backward(optimizer.loss_scale() * static_cast<float>(batch.size));
+Tensor accumulate_gradients(const Detector& detector, const optim::Optimizer& optimizer, const DeviceBatch& batch,
+                            const DetectionLossOptions& gains) {
+  const Tensor losses = detector.loss(batch.images, batch.labels, gains);
+  losses.backward(optimizer.loss_scale() * static_cast<float>(batch.images.size(0)));
   return losses.detach();
 }
 

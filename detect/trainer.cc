@@ -7,6 +7,7 @@
 
 #include "berth/core/ops/creation.h"
 #include "berth/core/ops/elementwise.h"
+#include "berth/detect/estimate.h"
 #include "berth/detect/inference.h"
 #include "berth/detect/run_folder.h"
 #include "berth/detect/step.h"
@@ -21,16 +22,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
-
-// Empty for the name of an architecture.
-Model starting_weights(const std::string& model) {
-  if (is_architecture(model)) return {};
-  if (std::error_code ignored; !std::filesystem::exists(model, ignored)) {
-    throw InvalidArgument(
-        fmt::format("model '{}' is neither a file nor yolov8n, yolov8s, yolov8m, yolov8l or yolov8x", model));
-  }
-  return load_model(model);
-}
 
 // Makes the network to train, and notes in `plan` where its weights came from.
 std::unique_ptr<Detector> starting_detector(const Model& start, Dataset& dataset, TrainingPlan& plan) {
@@ -47,6 +38,16 @@ std::unique_ptr<Detector> starting_detector(const Model& start, Dataset& dataset
     if (parameter.role != Role::kStatistic) plan.parameters += parameter.value.numel();
   }
   return detector;
+}
+
+// The largest batch up to `most` that trains without recomputing, even if every mosaic is of the densest image.
+// Validation takes less, but for its copy of the weights.
+int batch_that_fits(const TrainingPlan& plan, int64_t densest, int most) {
+  const Device device = current_device();
+  const MemoryEstimator estimator(device, {plan.architecture, static_cast<int>(plan.classes.size()), plan.options.imgsz,
+                                           plan.dtype, true, 4 * densest});
+  const size_t limit = device.allocator().stats().limit;
+  return estimator.max_batch(limit - std::min<size_t>(limit, plan.parameters * sizeof(float)), most);
 }
 
 // The batches of a run, epoch by epoch.
@@ -96,7 +97,7 @@ class Loop {
  private:
   Tensor learn_from(const TrainingBatch& batch) {
     recipe_.schedule(optimizer_, done_);
-    Tensor losses = accumulate_gradients(detector_, optimizer_, batch, dtype_, recipe_.options().gains);
+    Tensor losses = accumulate_gradients(detector_, optimizer_, upload(batch, dtype_), recipe_.options().gains);
     if (++accumulated_ >= recipe_.accumulation(done_) || done_ + 1 == recipe_.batches()) {
       optimizer_.step();
       optimizer_.zero_grad();
@@ -147,7 +148,7 @@ class Loop {
 TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callbacks) {
   check(options);
   TrainingPlan plan{.options = options, .dtype = compute_dtype(options.amp)};
-  Model start = starting_weights(options.model);
+  Model start = weights_of(options.model);
   Dataset dataset = read_dataset(options.data, {.splits = {Split::kTrain, Split::kVal}, .strict = options.strict});
   const std::unique_ptr<Detector> detector = starting_detector(std::exchange(start, {}), dataset, plan);
   const int imgsz = plan.options.imgsz = usable_imgsz(*detector, options.imgsz);
@@ -156,6 +157,13 @@ TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callb
   plan.findings = dataset.findings;
   plan.train_images = std::ssize(dataset.images(Split::kTrain));
   plan.val_images = std::ssize(dataset.images(Split::kVal));
+  int64_t densest = 0;
+  for (const LabelledImage& image : dataset.images(Split::kTrain))
+    densest = std::max(densest, std::ssize(image.labels));
+  if (options.batch == kAutoBatch) {
+    const int most = static_cast<int>(std::min<int64_t>(options.nbs, plan.train_images));
+    plan.options.batch = std::max(batch_that_fits(plan, densest, most), 1);
+  }
   const Recipe recipe(plan.options, plan.train_images, detector->class_count());
   plan.options = recipe.options();
   plan.epochs = recipe.epochs();
@@ -165,7 +173,7 @@ TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callb
   averaged.detector->set_training(false);
   const EvaluationData val(
       std::move(dataset.images(Split::kVal)),
-      {.imgsz = imgsz, .batch_size = options.batch, .stride = detector->stride(), .margin = kValidationMargin});
+      {.imgsz = imgsz, .batch_size = plan.options.batch, .stride = detector->stride(), .margin = kValidationMargin});
   Loop loop(recipe, *detector,
             TrainingData(std::move(dataset.images(Split::kTrain)), {.imgsz = imgsz, .augment = options.augment}),
             plan.dtype);
@@ -176,21 +184,27 @@ TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callb
   if (callbacks.on_start) callbacks.on_start(plan);
 
   TrainingResult result{plan.folder};
-  for (int epoch = 0; epoch < plan.epochs; ++epoch) {
-    EpochResult outcome{loop.run_epoch(epoch, callbacks.on_progress)};
-    averaged.detector->load_state_dict(loop.optimizer().averaged_state_dict());
-    save_model(weights / "last.safetensors", averaged);
-    outcome.scores = validate(*averaged.detector, val,
-                              {.nms = kValidationNms, .dtype = plan.dtype, .workers = *plan.options.workers});
-    outcome.progress.seconds = loop.seconds();
-    outcome.is_best = outcome.scores.all.map50_95 >= result.best.scores.all.map50_95;
-    if (outcome.is_best) {
-      save_model(weights / "best.safetensors", averaged);
-      result.best = outcome;
+  for (int epoch = 0; epoch < plan.epochs; ++epoch) try {
+      EpochResult outcome{loop.run_epoch(epoch, callbacks.on_progress)};
+      averaged.detector->load_state_dict(loop.optimizer().averaged_state_dict());
+      save_model(weights / "last.safetensors", averaged);
+      outcome.scores = validate(*averaged.detector, val,
+                                {.nms = kValidationNms, .dtype = plan.dtype, .workers = *plan.options.workers});
+      outcome.progress.seconds = loop.seconds();
+      outcome.is_best = outcome.scores.all.map50_95 >= result.best.scores.all.map50_95;
+      if (outcome.is_best) {
+        save_model(weights / "best.safetensors", averaged);
+        result.best = outcome;
+      }
+      record_epoch(plan.folder, outcome, loop.optimizer());
+      if (callbacks.on_epoch) callbacks.on_epoch(outcome);
+    } catch (const OutOfMemory& error) {
+      const int fits = batch_that_fits(plan, densest, plan.options.batch);
+      if (fits == plan.options.batch) throw;  // The limit is not the cause.
+      throw OutOfMemory(fmt::format("{}\n  {}", error.what(),
+                                    fits > 0 ? fmt::format("batch={} fits.", fits)
+                                             : "No batch fits without recomputing; use a smaller imgsz or model."));
     }
-    record_epoch(plan.folder, outcome, loop.optimizer());
-    if (callbacks.on_epoch) callbacks.on_epoch(outcome);
-  }
   return result;
 }
 

@@ -92,6 +92,39 @@ TEST_F(Command, BenchKeepsToItsMemoryLimit) {
   expect_failure("bench imgsz=320 batch=8 device=cpu memory_limit=80MiB", 4, "80.0 MiB");
 }
 
+TEST_F(Command, EstimatesWhatBenchThenMeasures) {
+  const std::string step = " imgsz=160 device=cpu memory_limit=160MiB batch=";
+  const nlohmann::json estimate = json("estimate" + step + "3");
+  const double measured = json("bench steps=1" + step + "3")["peak_reserved_bytes"];
+  EXPECT_NEAR(estimate["peak_bytes"], measured, 0.03 * measured);
+  const int most = estimate["max_batch"];
+  EXPECT_GT(json("estimate" + step + std::to_string(most + 1))["peak_bytes"], 160 << 20);
+  const Outcome largest = run("bench steps=1" + step + std::to_string(most));
+  EXPECT_EQ(largest.code, 0);
+  EXPECT_THAT(largest.err, ::testing::Not(HasSubstr("short of memory")));
+}
+
+TEST_F(Command, ATightLimitChangesNoWeightAndAnImpossibleOneNamesABatch) {
+  run("shapes imgsz=256 train_images=8 val_images=2");
+  const std::string train = "train data=runs/shapes imgsz=256 epochs=2 device=cpu threads=2 ";
+  const size_t peak = json(train + "batch=8 name=free")["peak_reserved_bytes"];
+  EXPECT_THAT(run(train + "batch=8 name=tight memory_limit=" + std::to_string(peak * 8 / 10)).err,
+              HasSubstr("short of memory"));
+  const auto weights = [this](const char* name) {
+    return test::contents_of(folder_.path() / "runs/detect" / name / "weights/last.safetensors");
+  };
+  EXPECT_TRUE(weights("free") == weights("tight"));
+
+  run("shapes name=more imgsz=64 train_images=32 val_images=2");
+  const std::string more = "train data=runs/more imgsz=256 steps=1 device=cpu threads=2 memory_limit=120MiB ";
+  const Outcome refused = run(more + "batch=32");
+  EXPECT_EQ(refused.code, 4);
+  const size_t advice = refused.err.rfind("batch=");
+  ASSERT_NE(advice, std::string::npos) << refused.err;
+  const std::string fits = std::to_string(std::stoi(refused.err.substr(advice + 6)));
+  EXPECT_THAT(run(more + "batch=auto").err, HasSubstr("batches of " + fits + ","));
+}
+
 TEST_F(Command, ListsDevicesAndRefusesAnAbsentOne) {
   EXPECT_EQ(json("devices")["devices"][0]["name"], "/device:CPU:0");
   expect_failure("bench device=99", 3, "/device:GPU:99");

@@ -47,7 +47,7 @@ struct Step {
     seed_weights(0);
     model = detect::make_detector("yolov8n", classes);
     const optim::Sgd optimizer(model->parameters(), {.momentum = 0.9, .step = detect::step_options(dtype)});
-    losses = detect::accumulate_gradients(*model, optimizer, batch, dtype);
+    losses = detect::accumulate_gradients(*model, optimizer, upload(batch, dtype));
     optimizer.step();
   }
 

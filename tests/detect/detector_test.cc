@@ -23,7 +23,7 @@ void take_step(const Detector& detector, const optim::Optimizer& optimizer, DTyp
   Random random(0);
   batch.pixels.resize(2 * imgsz * imgsz * 3);
   for (uint8_t& value : batch.pixels) value = random.below(256);
-  accumulate_gradients(detector, optimizer, batch, dtype);
+  accumulate_gradients(detector, optimizer, upload(batch, dtype));
   optimizer.step();
   optimizer.zero_grad();
 }

@@ -42,14 +42,12 @@ StateDict run_parity_step(const ParityCase& parity) {
                                                               : detect::load_model(parity.model).detector;
   detector->set_training(true);
   const optim::Sgd optimizer(detector->parameters(), {});
-  const detect::TrainingBatch batch = make_batch(parity, detector->class_count());
-  const BoxLabels labels = detect::upload_labels(batch);
-  StateDict result{
-      {"images", detect::upload_images(batch.pixels, {batch.size, batch.height, batch.width, 3}, DType::kFloat32)},
-      {"boxes", labels.boxes},
-      {"classes", labels.classes},
-      {"offsets", labels.offsets},
-      {"losses", accumulate_gradients(*detector, optimizer, batch, DType::kFloat32)}};
+  const detect::DeviceBatch batch = upload(make_batch(parity, detector->class_count()), DType::kFloat32);
+  StateDict result{{"images", batch.images},
+                   {"boxes", batch.labels.boxes},
+                   {"classes", batch.labels.classes},
+                   {"offsets", batch.labels.offsets},
+                   {"losses", accumulate_gradients(*detector, optimizer, batch)}};
   for (const Parameter& parameter : detector->parameters()) {
     result["weights/" + parameter.name] = parameter.as_stored(parameter.value);
     if (parameter.role == Role::kStatistic) result["statistics/" + parameter.name] = parameter.staged;

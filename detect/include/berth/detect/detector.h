@@ -44,5 +44,7 @@ struct Model {
 void save_model(const std::filesystem::path& path, const Model& model);
 // Reads such a file, or a bare YOLOv8 state dict, onto the current device and in evaluation mode. Throws FileError.
 Model load_model(const std::filesystem::path& path);
+// What a `model=` option gives: a loaded file, or for the name of an architecture no detector.
+Model weights_of(const std::string& model);
 
 }  // namespace berth::detect

@@ -12,15 +12,22 @@ DType compute_dtype(bool amp);
 
 // Sends bytes [size, height, width, 3] to the device, and scales them there.
 Tensor upload_images(const std::vector<uint8_t>& pixels, const Shape& shape, DType dtype);
-// The capacity is a power of two, so that few shapes occur.
-BoxLabels upload_labels(const TrainingBatch& batch);
+
+struct DeviceBatch {
+  Tensor images;
+  BoxLabels labels;
+};
+
+DeviceBatch upload(const TrainingBatch& batch, DType dtype);
+// The rows that it gives to this many labels: a power of two, so that few shapes occur.
+int64_t label_capacity(int64_t labels);
 
 // YOLOv8's clipping and moving average, and loss scaling if `dtype` needs it.
 optim::StepOptions step_options(DType dtype);
 
 // Adds the gradient of the batch's total loss to the parameters', and gives the detector's three losses. It does not
 // wait for the device.
-Tensor accumulate_gradients(const Detector& detector, const optim::Optimizer& optimizer, const TrainingBatch& batch,
-                            DType dtype, const DetectionLossOptions& gains = {});
+Tensor accumulate_gradients(const Detector& detector, const optim::Optimizer& optimizer, const DeviceBatch& batch,
+                            const DetectionLossOptions& gains = {});
 
 }  // namespace berth::detect

@@ -48,7 +48,7 @@ void for_each_option(Options& o, const Visit& visit) {
   visit("epochs", o.epochs, "Passes over the data; 100 unless steps is given");
   visit("steps", o.steps, "Batches to train on, in place of epochs");
   visit("imgsz", o.imgsz, "The side of the training images, in pixels");
-  visit("batch", o.batch, "Images in a batch");
+  visit("batch", o.batch, "Images in a batch; auto or -1 takes the most that fit, up to nbs");
   visit("seed", o.seed, "Decides the first weights, the order and the augmentation");
   visit("amp", o.amp, "Compute in 16 bits where that is faster");
   visit("workers", o.workers, "Threads that load images; by default half the cores, up to 8");
@@ -81,6 +81,7 @@ void for_each_option(Options& o, const Visit& visit) {
 }
 
 inline constexpr int kMaxBatch = 65536;
+inline constexpr int kAutoBatch = -1;
 
 // These throw InvalidArgument for an option that is out of range.
 void check(const TrainOptions& options);

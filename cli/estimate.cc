@@ -1,0 +1,66 @@
+#include "berth/detect/estimate.h"
+
+#include <strings.h>
+
+#include "berth/allocator/allocator.h"
+#include "berth/detect/step.h"
+#include "berth/detect/train_options.h"
+#include "berth/placement/scope.h"
+#include "command.h"
+#include "device_options.h"
+
+namespace berth::cli {
+namespace {
+
+class Estimate final : public Command {
+ public:
+  void declare(Options& options) override {
+    options.add("model", model_, "yolov8n, s, m, l or x, or a weights file");
+    options.add("imgsz", imgsz_, "The side of the images, in pixels");
+    options.add("batch", batch_, "Images in a step");
+    options.add("amp", amp_, "Compute in 16 bits where that is faster");
+    options.add("nc", classes_, "The number of classes; by default the weights file's, or 80");
+    options.add("optimizer", optimizer_, "SGD or AdamW");
+    device_.declare(options);
+  }
+
+  Report run() override {
+    detect::require_range("batch", batch_, 1, detect::kMaxBatch);
+    const bool adam = strcasecmp(optimizer_.c_str(), "AdamW") == 0;
+    if (!adam && strcasecmp(optimizer_.c_str(), "SGD") != 0) {
+      throw InvalidArgument(fmt::format("optimizer is '{}', expected SGD or AdamW", optimizer_));
+    }
+    const Device device = device_.open();
+    const DeviceScope on(device);
+    detect::StepShape shape{model_, classes_.value_or(80), imgsz_, detect::compute_dtype(amp_), adam};
+    announce_precision(amp_, shape.dtype);
+    if (const DeviceScope nowhere(dry_run_device(device)); const auto weights = detect::weights_of(model_).detector) {
+      shape.architecture = weights->architecture();
+      shape.classes = classes_.value_or(weights->class_count());
+    }
+
+    const detect::MemoryEstimator estimator(device, shape);
+    const size_t peak = estimator.peak_bytes(batch_);
+    const size_t limit = device.allocator().stats().limit;
+    const int most = estimator.max_batch(limit, detect::kMaxBatch);
+    return {fmt::format("{} at {} pixels, batch {}: {} at the peak\n{} fits in {} without recomputing\n",
+                        shape.architecture, imgsz_, batch_, format_bytes(peak),
+                        most > 0 ? fmt::format("A batch of up to {}", most) : "No batch", format_bytes(limit)),
+            {{"peak_bytes", peak}, {"max_batch", most}, {"limit_bytes", limit}, {"device", device.name()}}};
+  }
+
+ private:
+  std::string model_ = "yolov8n";
+  int imgsz_ = 640;
+  int batch_ = 16;
+  bool amp_ = true;
+  std::optional<int> classes_;
+  std::string optimizer_ = "SGD";
+  DeviceOptions device_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> estimate_command() { return std::make_unique<Estimate>(); }
+
+}  // namespace berth::cli
