@@ -51,7 +51,8 @@ class Options {
  public:
   template <class T>
   void add(const std::string& name, T& value, const std::string& meaning) {
-    Option option{.name = name, .meaning = meaning,
+    Option option{.name = name,
+                  .meaning = meaning,
                   .is_switch = std::is_same_v<T, bool> || std::is_same_v<T, std::optional<bool>>,
                   .set = [&value](const std::string& text) { parse(text, value); }};
     if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>)
