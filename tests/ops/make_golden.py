@@ -76,7 +76,7 @@ def update_row(name: str, make: Callable[[list[dict[str, object]]], torch.optim.
         second = {"params": parts[1:], "lr": 0.25, "momentum": 0.5, "betas": (0.5, 0.99), "weight_decay": 0}
         optimizer = make([first, second])
         for gradient in gradients:
-            for part, share in zip(parts, torch.split(gradient.detach() / 4, [2, 3])):
+            for part, share in zip(parts, torch.split(gradient.detach() / 4, [2, 3]), strict=True):
                 part.grad = share
             torch.nn.utils.clip_grad_norm_(parts, max_norm)
             optimizer.step()
