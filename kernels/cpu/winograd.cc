@@ -209,8 +209,8 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
   const Tiles tiles(c.batch, c.y.out, c.x.out);
   const int64_t in_pitch = whole_packets(c.in_channels);
   const int64_t out_pitch = whole_packets(c.out_channels);
-  const int64_t wanted = std::min(kTileRows * (in_pitch + out_pitch <= 64 ? 4 : 4), static_cast<int>(tiles.count));
-  const int64_t block = std::min(wanted, round_up(divide_up(tiles.count, num_threads()), kTileRows));
+  // Enough tiles to repay one pass over the transformed weights, and few enough to stay in the second-level cache.
+  const int64_t block = std::min<int64_t>(4 * kTileRows, round_up(divide_up(tiles.count, num_threads()), kTileRows));
   const Panels taps = c.panels(c.y.phases[0], c.x.phases[0]);
   const Panels panels{c.in_channels, out_pitch};
   const int64_t weight_step = point_step(panels.size());
