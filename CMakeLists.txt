@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.23)
+cmake_minimum_required(VERSION 3.22)
 project(berth VERSION 0.1.0 LANGUAGES CXX)
 
 option(BERTH_CUDA "Build the CUDA back end if the toolkit and cuDNN are found" ON)
@@ -22,8 +22,12 @@ find_package(fmt REQUIRED)
 include(cmake/layers.cmake)
 
 add_library(berth SHARED)
-add_library(berth::berth ALIAS berth)
 target_compile_features(berth PUBLIC cxx_std_20)
+# Linking this also builds the back ends, which the library opens at run time.
+add_library(berth_runtime INTERFACE)
+target_link_libraries(berth_runtime INTERFACE berth)
+add_dependencies(berth_runtime berth_backends)
+add_library(berth::berth ALIAS berth_runtime)
 foreach(layer allocator kernels placement core train)
   add_subdirectory(${layer})
 endforeach()

@@ -6,7 +6,6 @@ foreach(source ${sources})
   cmake_path(GET source STEM name)
   add_executable(${name}_bench ${source})
   target_link_libraries(${name}_bench PRIVATE berth::detect fmt::fmt benchmark::benchmark)
-  add_dependencies(${name}_bench berth_backends)
 endforeach()
 
 add_subdirectory(peers)

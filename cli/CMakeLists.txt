@@ -8,4 +8,3 @@ target_link_libraries(berth_cli PRIVATE berth::detect fmt::fmt CLI11::CLI11 nloh
 target_compile_definitions(berth_cli PRIVATE BERTH_VERSION="${PROJECT_VERSION}")
 # Nothing here is on a hot path, and the argument and JSON libraries are slow to optimise.
 target_compile_options(berth_cli PRIVATE -O0)
-add_dependencies(berth_cli berth_backends)

@@ -8,13 +8,12 @@ find_file(BERTH_FONT DejaVuSans.ttf PATHS /usr/share/fonts PATH_SUFFIXES truetyp
   DOC "The TrueType font that is built in for drawing labels")
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-file(GLOB_RECURSE headers CONFIGURE_DEPENDS include/*.h)
 
 add_library(berth_detect SHARED ${sources})
 add_library(berth::detect ALIAS berth_detect)
-target_sources(berth_detect PUBLIC FILE_SET HEADERS BASE_DIRS include FILES ${headers})
+target_include_directories(berth_detect PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(berth_detect
-  PUBLIC berth
+  PUBLIC berth::berth
   PRIVATE fmt::fmt Threads::Threads JPEG::JPEG PNG::PNG yaml-cpp nlohmann_json::nlohmann_json PkgConfig::DETECT_LIBRARIES)
 
 set_property(SOURCE draw.cc PROPERTY COMPILE_DEFINITIONS BERTH_FONT="${BERTH_FONT}")

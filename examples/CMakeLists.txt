@@ -4,7 +4,6 @@ foreach(source ${sources})
   cmake_path(GET source STEM name)
   add_executable(${name}_example ${source})
   target_link_libraries(${name}_example PRIVATE berth::berth)
-  add_dependencies(${name}_example berth_backends)
   add_test(NAME example_${name} COMMAND ${name}_example)
 endforeach()
 

@@ -11,8 +11,7 @@ function(berth_test name)
   target_compile_definitions(${name}_test PRIVATE BERTH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   # Tests spend their time in the library, and compile twice as fast without optimisation.
   target_compile_options(${name}_test PRIVATE -O0)
-  target_link_libraries(${name}_test PRIVATE berth fmt::fmt GTest::gmock GTest::gtest_main ${ARG_LIBRARIES})
-  add_dependencies(${name}_test berth_backends)
+  target_link_libraries(${name}_test PRIVATE berth::berth fmt::fmt GTest::gmock GTest::gtest_main ${ARG_LIBRARIES})
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
 

@@ -5,4 +5,3 @@ berth_test(parity SOURCES golden_test.cc LIBRARIES berth_parity_step)
 
 add_executable(parity_dump dump.cc)
 target_link_libraries(parity_dump PRIVATE berth_parity_step)
-add_dependencies(parity_dump berth_backends)
