@@ -44,6 +44,7 @@ class Step:
 
 def devices(scratch: Path) -> Iterator[Step]:
     yield Step("berth devices", [BIN / "berth", "devices", "--json"], needs_gpu=False)
+    yield Step("berth doctor", [BIN / "berth", "doctor", "--json"])
     yield Step("nvidia-smi", ["nvidia-smi"])
 
 

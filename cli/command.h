@@ -8,10 +8,14 @@
 
 namespace berth::cli {
 
+enum ExitCode { kDone = 0, kFailed = 1, kBadInput = 2, kDeviceUnusable = 3, kOutOfMemory = 4 };
+
 // What a command leaves for standard output: the text, or with --json the object.
 struct Report {
   std::string text;
   nlohmann::ordered_json json = nlohmann::ordered_json::object();
+  ExitCode exit_code = kDone;
+  std::optional<double> again_in_seconds;  // The command is then run and printed again.
 };
 
 class Command {
@@ -30,6 +34,7 @@ std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> replay_command();
 std::unique_ptr<Command> estimate_command();
 std::unique_ptr<Command> devices_command();
+std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> shapes_command();
 
 }  // namespace berth::cli

@@ -6,23 +6,9 @@
 #include "berth/placement/scope.h"
 
 namespace berth::cli {
-namespace {
-
-DeviceChoice choose(const std::string& asked) {
-  if (asked == "auto") return default_device(/*announce=*/false);
-  if (asked.find(',') != std::string::npos) {
-    throw InvalidArgument(fmt::format("device={}: Berth runs on one device; name one", asked));
-  }
-  const bool is_index = asked.find_first_not_of("0123456789") == std::string::npos;
-  const DeviceScope on(is_index ? "gpu:" + asked : asked);
-  return {current_device(), on.fell_back() ? fmt::format("device={} is not usable, and soft placement is on", asked)
-                                           : fmt::format("you asked for device={}", asked)};
-}
-
-}  // namespace
 
 void DeviceOptions::declare(Options& options) {
-  options.add("device", device_, "cpu, a GPU's number, /gpu:1 or cuda:1; auto takes a GPU if there is one");
+  options.add("device", device_, "cpu, a GPU's number or UUID, /gpu:1 or cuda:1; auto takes the idlest GPU with room");
   options.add("threads", threads_, "Threads for CPU kernels; by default every available core");
   options.add("memory_fraction", memory_fraction_, "The most to take of the device's total memory, in (0, 1]");
   options.add("memory_limit", memory_limit_, "The same in bytes, or such as 512MiB");
@@ -33,15 +19,17 @@ void DeviceOptions::declare(Options& options) {
 
 Device DeviceOptions::open() const {
   if (threads_) set_num_threads(*threads_);
-  configure({.allow_soft_placement = allow_soft_placement_, .log_device_placement = log_device_placement_});
-  const auto [device, reason] = choose(device_);
-  const bool is_cpu = device.type() == "CPU";
   const auto limit = memory_limit_ ? std::optional(memory_limit_->count) : std::nullopt;
-  configure(is_cpu ? Config{.cpu_options = {memory_fraction_, allow_growth_, limit}}
-                   : Config{.gpu_options = {memory_fraction_, allow_growth_, limit}});
+  // The limit comes first, since it decides which cards have room.
+  configure({.allow_soft_placement = allow_soft_placement_,
+             .log_device_placement = log_device_placement_,
+             .gpu_options = {memory_fraction_, allow_growth_, limit}});
+  const auto [device, reason] = choose_device(device_);
+  const bool is_cpu = device.type() == "CPU";
+  if (is_cpu) configure({.cpu_options = {memory_fraction_, allow_growth_, limit}});
 
   const std::string threads = fmt::format(", {} thread{}", num_threads(), num_threads() == 1 ? "" : "s");
-  fmt::print(stderr, "device     {} ({}{}), because {}\n", device.name(), device.model(), is_cpu ? threads : "",
+  fmt::print(stderr, "device     {} ({}{}), because {}\n", device.name(), device.label(), is_cpu ? threads : "",
              reason);
   fmt::print(stderr, "memory     at most {}\n", format_bytes(device.allocator().stats().limit));
   return device;

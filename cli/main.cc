@@ -1,4 +1,5 @@
 #include <cstdio>
+#include <thread>
 
 #include "berth/allocator/allocator.h"
 #include "command.h"
@@ -19,11 +20,10 @@ constexpr Entry kCommands[] = {
     {"bench", "Time whole training steps", bench_command},
     {"estimate", "Predict the memory of training, and the largest batch that fits", estimate_command},
     {"replay", "Run a memory trace through the allocator, and draw it", replay_command},
-    {"devices", "List the devices, and say which is the default and why", devices_command},
+    {"devices", "List the cards and who uses them, and say which is the default", devices_command},
+    {"doctor", "Say why a GPU cannot be used, or check and time one that can", doctor_command},
     {"shapes", "Generate a small data set of coloured shapes", shapes_command},
 };
-
-enum ExitCode { kDone = 0, kFailed = 1, kBadInput = 2, kDeviceUnusable = 3, kOutOfMemory = 4 };
 
 std::string usage() {
   std::string text = "Usage: berth COMMAND [key=value ...] [--json]\n\n";
@@ -44,22 +44,32 @@ void print_json(const nlohmann::ordered_json& json) {
   fmt::print("{}\n", json.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
 }
 
-void run(std::vector<std::string> arguments, bool& as_json) {
+ExitCode run(std::vector<std::string> arguments, bool& as_json) {
   if (arguments.empty()) throw InvalidArgument("no command given\n" + usage());
   const std::string name = arguments[0];
   arguments.erase(arguments.begin());
-  if (name == "--help" || name == "-h" || name == "help") return fmt::print("{}", usage());
-  if (name == "--version" || name == "version") return fmt::print("berth {}\n", BERTH_VERSION);
+  if (name == "--help" || name == "-h" || name == "help") {
+    fmt::print("{}", usage());
+    return kDone;
+  }
+  if (name == "--version" || name == "version") {
+    fmt::print("berth {}\n", BERTH_VERSION);
+    return kDone;
+  }
 
   const Entry& entry = find_command(name);
   const std::unique_ptr<Command> command = entry.make();
   Options options;
   command->declare(options);
   options.add("json", as_json, "Print one JSON object on standard output");
-  if (!parse_arguments(entry.name, entry.summary, options, arguments)) return;
-  const Report report = command->run();
-  as_json ? print_json(report.json) : fmt::print("{}", report.text);
-  if (std::fflush(stdout) != 0) throw FileError("cannot write to standard output");
+  if (!parse_arguments(entry.name, entry.summary, options, arguments)) return kDone;
+  while (true) {
+    const Report report = command->run();
+    as_json ? print_json(report.json) : fmt::print("{}", report.text);
+    if (std::fflush(stdout) != 0) throw FileError("cannot write to standard output");
+    if (!report.again_in_seconds) return report.exit_code;
+    std::this_thread::sleep_for(std::chrono::duration<double>(*report.again_in_seconds));
+  }
 }
 
 int fail(ExitCode code, const std::exception& error, bool as_json) {
@@ -77,8 +87,7 @@ int main(int argc, char** argv) {
   // Known before parsing, so that a mistake in the arguments is reported as JSON too.
   bool as_json = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
   try {
-    run(arguments, as_json);
-    return kDone;
+    return run(arguments, as_json);
   } catch (const berth::InvalidArgument& error) {
     return fail(kBadInput, error, as_json);
   } catch (const berth::FileError& error) {

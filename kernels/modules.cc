@@ -1,8 +1,10 @@
 #include <dlfcn.h>
 #include <fmt/core.h>
+#include <link.h>
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 
 #include "berth/allocator/error.h"
 #include "berth/kernels/backend.h"
@@ -26,11 +28,37 @@ std::filesystem::path module_path(std::string_view name) {
   return library_folder() / fmt::format("libberth_{}.so", name);
 }
 
+// The folders that a module names for its libraries. The loader does not tell them for one that failed to load.
+std::string run_path(const std::filesystem::path& module) {
+  std::ifstream file(module, std::ios::binary);
+  const auto read = [&]<class T>(uint64_t offset, T value) {
+    file.seekg(static_cast<std::streamoff>(offset)).read(reinterpret_cast<char*>(&value), sizeof value);
+    return value;
+  };
+  const auto header = read(0, Elf64_Ehdr{});
+  const auto section = [&](size_t index) { return read(header.e_shoff + index * sizeof(Elf64_Shdr), Elf64_Shdr{}); };
+  std::string folders;
+  for (size_t index = 0; file && index < header.e_shnum; ++index) {
+    const Elf64_Shdr table = section(index);
+    for (size_t at = 0; file && table.sh_type == SHT_DYNAMIC && at < table.sh_size; at += sizeof(Elf64_Dyn)) {
+      const auto entry = read(table.sh_offset + at, Elf64_Dyn{});
+      if (entry.d_tag != DT_RUNPATH && entry.d_tag != DT_RPATH) continue;
+      file.seekg(static_cast<std::streamoff>(section(table.sh_link).sh_offset + entry.d_un.d_val));
+      std::getline(file, folders, '\0');
+    }
+  }
+  return folders;
+}
+
 std::unique_ptr<Platform> load(const std::filesystem::path& path) {
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (module == nullptr) {
-    throw DeviceError(fmt::format("cannot load {}: {}. Install what is missing, or add its folder to LD_LIBRARY_PATH",
-                                  path.string(), dlerror()));
+    const std::string cause = dlerror();
+    const char* library_path = std::getenv("LD_LIBRARY_PATH");
+    throw DeviceError(
+        fmt::format("cannot load {}: {}. The loader looked in LD_LIBRARY_PATH ({}), the module's run path ({}) and the "
+                    "system's folders (`ldconfig -p`). Install what is missing, or add its folder to LD_LIBRARY_PATH",
+                    path.string(), cause, library_path != nullptr ? library_path : "unset", run_path(path)));
   }
   auto* create = reinterpret_cast<decltype(&berth_platform_1)>(dlsym(module, "berth_platform_1"));
   if (create == nullptr) throw DeviceError(fmt::format("{} belongs to another version of Berth", path.string()));

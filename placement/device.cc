@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "berth/allocator/error.h"
+#include "berth/placement/log.h"
 #include "device_name.h"
 #include "memory_budget.h"
 #include "registry.h"
@@ -17,7 +18,7 @@ Device::State& find(std::string_view name) {
   if (parsed.type.empty()) {
     throw InvalidArgument(fmt::format(R"("{}" names no device; expected a name such as "/gpu:0" or "cpu")", name));
   }
-  return Registry::Locked()->find(parsed.type, parsed.index.value_or(0));
+  return Registry::Locked()->find(parsed);
 }
 
 // Scratch memory for one kernel: all that it wants if that fits, and otherwise the most of a few smaller sizes.
@@ -57,6 +58,7 @@ const std::string& Device::type() const { return state_->hardware->type; }
 int Device::index() const { return state_->index; }
 const std::string& Device::model() const { return state_->hardware->facts.model; }
 const std::string& Device::description() const { return state_->hardware->facts.description; }
+std::string Device::label() const { return state_->hardware->label(); }
 
 DType Device::fast_dtype() const { return backend().fast_dtype(); }
 
@@ -72,7 +74,7 @@ kernels::Backend& Device::backend() const {
   try {
     state_->backend = &registry->family(type()).open(*state_->hardware);
   } catch (const DeviceError& error) {
-    throw DeviceError(fmt::format("{} ({}) cannot be used: {}", name(), model(), error.what()));
+    throw DeviceError(fmt::format("{} ({}) cannot be used: {}", name(), label(), error.what()));
   }
   return *state_->backend;
 }
@@ -81,6 +83,7 @@ Allocator& Device::allocator() const {
   if (Allocator* created = state_->allocator.load(std::memory_order_acquire)) return *created;
   backend();
   const Registry::Locked registry;
+  if (const auto warning = registry->family(type()).environment_warning()) log_once(LogLevel::kWarning, *warning);
   if (state_->allocator == nullptr) state_->allocator = placement::create_allocator(*state_).release();
   return *state_->allocator;
 }

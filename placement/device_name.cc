@@ -26,6 +26,13 @@ class Parser {
   explicit Parser(std::string_view name) : name_(name) {}
 
   DeviceName parse() {
+    if (const std::string start = canonical_type(name_.substr(0, 4)); start == "GPU-" || start == "MIG-") {
+      part_ = name_;
+      if (name_.size() == 4 || name_.find_first_not_of("0123456789abcdefABCDEF-", 4) != std::string_view::npos) {
+        reject("starts as a UUID does, but does not go on in hexadecimal digits");
+      }
+      return {.type = "GPU", .uuid = std::string(name_)};
+    }
     for (std::string_view rest = name_; !rest.empty();) {
       part_ = take_until(rest, '/');
       if (!part_.empty()) parse_part();

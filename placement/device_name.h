@@ -10,6 +10,7 @@ namespace berth::placement {
 struct DeviceName {
   std::string type;  // In capitals.
   std::optional<int> index;
+  std::string uuid;  // All or the start of a GPU's, in place of an index.
 };
 
 // Throws InvalidArgument, naming the part that is wrong.

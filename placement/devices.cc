@@ -30,7 +30,9 @@ PhysicalDevice describe(const Hardware& hardware) {
           .index = hardware.index,
           .model = hardware.facts.model,
           .description = hardware.facts.description,
-          .total_memory = hardware.facts.total_memory};
+          .total_memory = hardware.facts.total_memory,
+          .uuid = hardware.facts.uuid,
+          .smi_index = hardware.facts.smi_index};
 }
 
 Hardware& hardware_of(const Registry::Locked& registry, const PhysicalDevice& device, std::string_view caller) {
@@ -46,7 +48,7 @@ Hardware& hardware_of(const Registry::Locked& registry, const PhysicalDevice& de
 void warn_if_unusable(Family& family) {
   if (family.type() != "GPU" || family.is_hidden() || placement::cards_hidden_by_environment()) return;
   if (!family.hardware().empty()) return;
-  if (const auto card = placement::find_nvidia_card("/")) {
+  if (const auto card = placement::find_nvidia_card()) {
     log_once(LogLevel::kWarning, placement::unusable_card(*card, family.absence()));
   }
 }

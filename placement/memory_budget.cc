@@ -31,14 +31,6 @@ class PartSource : public MemorySource {
   std::unique_ptr<MemorySource> whole_;
 };
 
-// What the whole process may take on this hardware.
-size_t process_budget(const Hardware& hardware) {
-  const MemorySettings& settings = *hardware.settings;
-  const size_t total = hardware.facts.total_memory;
-  const auto share = static_cast<size_t>(settings.fraction.value_or(1) * static_cast<double>(total));
-  return std::min(share, settings.limit.value_or(total));
-}
-
 // Mapping all of the host's memory would starve the rest of the process, and every other one.
 bool must_grow(const Hardware& hardware) {
   if (hardware.type != "CPU" || hardware.settings->fraction || hardware.settings->limit) return false;
@@ -46,6 +38,13 @@ bool must_grow(const Hardware& hardware) {
 }
 
 }  // namespace
+
+size_t process_budget(const Hardware& hardware) {
+  const MemorySettings& settings = *hardware.settings;
+  const size_t total = hardware.facts.total_memory;
+  const auto share = static_cast<size_t>(settings.fraction.value_or(1) * static_cast<double>(total));
+  return std::min(share, settings.limit.value_or(total));
+}
 
 size_t memory_limit(const Device::State& state) {
   const Hardware& hardware = *state.hardware;

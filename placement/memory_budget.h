@@ -5,6 +5,9 @@
 
 namespace berth::placement {
 
+// What the whole process may take on this hardware.
+size_t process_budget(const Hardware& hardware);
+
 // A whole device's limit covers the context and libraries too. A part's covers its pool alone.
 size_t memory_limit(const Device::State& state);
 

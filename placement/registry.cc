@@ -1,22 +1,55 @@
 #include "registry.h"
 
 #include <fmt/format.h>
+#include <strings.h>
 
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "berth/allocator/error.h"
 #include "berth/placement/platform.h"
-#include "device_name.h"
+#include "nvidia_card.h"
 
 namespace berth {
 namespace placement {
+namespace {
+
+// The first logical device on the one card whose UUID starts so, or null.
+Device::State* find_by_uuid(Family& family, const std::string& start) {
+  Device::State* found = nullptr;
+  for (Device::State& state : family.logical()) {
+    const std::string& uuid = state.hardware->facts.uuid;
+    if (state.part != 0 || strncasecmp(uuid.c_str(), start.c_str(), start.size()) != 0) continue;
+    if (found != nullptr) {
+      throw InvalidArgument(fmt::format("{} is the start of both {} and {}; give more of the UUID", start,
+                                        found->hardware->facts.uuid, uuid));
+    }
+    found = &state;
+  }
+  return found;
+}
+
+}  // namespace
 
 std::string Hardware::name() const { return fmt::format("/physical_device:{}:{}", type, index); }
 
+std::string Hardware::label() const {
+  return facts.smi_index ? fmt::format("{}, nvidia-smi's GPU {}", facts.model, *facts.smi_index) : facts.model;
+}
+
 std::string Family::absence() const {
-  return is_hidden() ? fmt::format("set_visible_devices() hid every {}", type_) : discovery_error_;
+  if (is_hidden()) return fmt::format("set_visible_devices() hid every {}", type_);
+  // CUDA cannot tell a missing kernel module from a container that was given no card.
+  return type_ == "GPU" ? machine_obstacle().value_or(discovery_error_) : discovery_error_;
+}
+
+std::optional<std::string> Family::environment_warning() {
+  if (type_ != "GPU") return std::nullopt;
+  std::vector<std::optional<int>> smi_indices;
+  for (const Hardware& card : hardware()) smi_indices.push_back(card.facts.smi_index);
+  return visible_devices_surprise(smi_indices);
 }
 
 void Family::set_platform(std::unique_ptr<kernels::Platform> platform) {
@@ -67,7 +100,12 @@ std::deque<Device::State>& Family::logical() {
 }
 
 kernels::Backend& Family::open(Hardware& hardware) {
-  if (hardware.backend == nullptr) hardware.backend = platform_->open(hardware.index);
+  if (hardware.backend != nullptr) return *hardware.backend;
+  // Given up if opening fails.
+  std::optional<Claim> claim = std::exchange(hardware.claim, std::nullopt);
+  for (int i = 0; !claim && i < kMostClaimAttempts; ++i) claim = Claim::take(count_claims(hardware.facts.uuid));
+  hardware.backend = platform_->open(hardware.index);
+  hardware.claim = std::move(claim);
   return *hardware.backend;
 }
 
@@ -113,10 +151,12 @@ void Registry::add(std::unique_ptr<kernels::Platform> platform) {
   target.set_platform(std::move(platform));
 }
 
-Device::State& Registry::find(std::string_view type, int index) {
-  Family& wanted = family(type);
+Device::State& Registry::find(const DeviceName& name) {
+  Family& wanted = family(name.type);
   const size_t count = wanted.logical().size();
-  if (static_cast<size_t>(index) < count) return wanted.logical()[index];
+  const int index = name.index.value_or(0);
+  if (name.uuid.empty() && static_cast<size_t>(index) < count) return wanted.logical()[index];
+  if (Device::State* found = name.uuid.empty() ? nullptr : find_by_uuid(wanted, name.uuid)) return *found;
 
   std::vector<std::string_view> present;
   for (Family& one : families_) {
@@ -125,9 +165,11 @@ Device::State& Registry::find(std::string_view type, int index) {
     for (const Device::State& state : one.logical()) present.emplace_back(state.name);
   }
   if (present.empty()) present.emplace_back("none");
-  const std::string why =
-      count == 0 ? wanted.absence() : fmt::format("the last {} is number {}", wanted.type(), count - 1);
-  throw DeviceError(fmt::format("{} is not available: {}. Devices here: {}", canonical_name(wanted.type(), index),
+  const std::string why = count == 0          ? wanted.absence()
+                          : name.uuid.empty() ? fmt::format("the last {} is number {}", wanted.type(), count - 1)
+                                              : "no visible GPU has that UUID";
+  throw DeviceError(fmt::format("{} is not available: {}. Devices here: {}",
+                                name.uuid.empty() ? canonical_name(wanted.type(), index) : name.uuid,
                                 without_full_stop(why), fmt::join(present, ", ")));
 }
 

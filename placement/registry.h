@@ -13,6 +13,8 @@
 #include "berth/allocator/allocator.h"
 #include "berth/kernels/backend.h"
 #include "berth/placement/devices.h"
+#include "claim.h"
+#include "device_name.h"
 
 namespace berth {
 namespace placement {
@@ -32,10 +34,12 @@ struct Hardware {
   std::optional<bool> allow_growth;  // Overrides `settings`.
   std::vector<LogicalDeviceConfiguration> parts = {{}};
   std::unique_ptr<kernels::Backend> backend;
-  size_t overhead = 0;  // The context and libraries, measured before the first allocator.
-  bool in_use = false;  // An allocator exists, so the memory settings are fixed.
+  std::optional<Claim> claim;  // Taken before the back end is opened.
+  size_t overhead = 0;         // The context and libraries, measured before the first allocator.
+  bool in_use = false;         // An allocator exists, so the memory settings are fixed.
 
   std::string name() const;  // "/physical_device:GPU:0"
+  std::string label() const;
   bool is_split() const { return parts.size() > 1 || parts[0].memory_limit; }
   bool wants_growth() const { return allow_growth.value_or(settings->allow_growth); }
 };
@@ -70,6 +74,12 @@ class Family {
   bool is_hidden() const { return visible_ && visible_->empty(); }
   // Why there are no logical devices.
   std::string absence() const;
+  // The platform's own word on it, and what the platform was built with. Empty until hardware() has been called.
+  const std::string& discovery_error() const { return discovery_error_; }
+  std::optional<std::string> build() const { return platform_ ? std::optional(platform_->build()) : std::nullopt; }
+
+  // See visible_devices_surprise().
+  std::optional<std::string> environment_warning();
 
   void set_platform(std::unique_ptr<kernels::Platform> platform);
   void set_visible(std::vector<int> indices) { visible_ = std::move(indices); }
@@ -117,7 +127,7 @@ class Registry {
   void add(std::unique_ptr<kernels::Platform> platform);
 
   // Throws DeviceError, saying why it is absent and what is here.
-  Device::State& find(std::string_view type, int index);
+  Device::State& find(const DeviceName& name);
   // A device with its own back end and allocator, which find() and the listings never see.
   Device::State& add_unlisted(const Device::State& like, std::string name, std::unique_ptr<kernels::Backend> backend);
 

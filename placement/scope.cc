@@ -32,22 +32,22 @@ DeviceScope::~DeviceScope() {
 DeviceScope::Target DeviceScope::merge(std::string_view name) {
   placement::DeviceName parsed = placement::parse_device_name(name);
   Target outer = innermost != nullptr ? innermost->target_ : Target();
-  if (parsed.type.empty() || (parsed.type == outer.type && !parsed.index)) return outer;
-  return resolve(std::move(parsed.type), parsed.index.value_or(0));
+  if (parsed.type.empty() || (parsed.type == outer.type && !parsed.index && parsed.uuid.empty())) return outer;
+  return resolve(std::move(parsed.type), parsed.index.value_or(0), std::move(parsed.uuid));
 }
 
-DeviceScope::Target DeviceScope::resolve(std::string type, int index) {
+DeviceScope::Target DeviceScope::resolve(std::string type, int index, std::string uuid) {
   const bool soft = placement::allow_soft_placement;
   try {
-    const Device device(placement::Registry::Locked()->find(type, index));
+    const Device device(placement::Registry::Locked()->find({type, index, uuid}));
     // Only opening a device shows whether it works.
     if (soft) device.backend();
-    return {device, std::move(type), index};
+    return {device, std::move(type), device.index()};
   } catch (const DeviceError& error) {
     if (!soft) throw;
     const Device cpu("cpu");
     log_once(LogLevel::kWarning, fmt::format("soft placement falls back to {}: {}", cpu.name(), error.what()));
-    return {cpu, std::move(type), index, true};
+    return {cpu, std::move(type), index, true, std::move(uuid)};
   }
 }
 
@@ -55,7 +55,7 @@ const Device* DeviceScope::innermost_device() {
   DeviceScope* scope = innermost;
   if (scope == nullptr || !scope->target_.device) return nullptr;
   Target& target = scope->target_;
-  if (target.fell_back && !placement::allow_soft_placement) target = resolve(target.type, target.index);
+  if (target.fell_back && !placement::allow_soft_placement) target = resolve(target.type, target.index, target.uuid);
   return &*target.device;
 }
 

@@ -71,7 +71,13 @@ target_include_directories(berth_cuda_parts SYSTEM PUBLIC ${CUDNN_INCLUDE_DIR})
 # The runtime is static, so that its per-thread state is not the host program's. The driver is never linked.
 target_link_libraries(berth_cuda_parts PUBLIC berth fmt::fmt CUDA::cudart_static CUDA::cublasLt ${CUDNN_LIBRARY})
 
-berth_backend_module(berth_cuda platform.cc)
+add_library(berth_cuda_platform OBJECT platform.cc)
+target_link_libraries(berth_cuda_platform PRIVATE berth_cuda_parts)
+string(REGEX REPLACE "-real" "" architectures "${CMAKE_CUDA_ARCHITECTURES}")
+list(JOIN architectures " " architectures)
+target_compile_definitions(berth_cuda_platform PRIVATE BERTH_CUDA_ARCHITECTURES="${architectures}")
+
+berth_backend_module(berth_cuda $<TARGET_OBJECTS:berth_cuda_platform>)
 target_link_libraries(berth_cuda PRIVATE berth_cuda_parts)
 # For the tests.
 set_target_properties(berth_cuda PROPERTIES

@@ -7,9 +7,9 @@
 #include <map>
 #include <mutex>
 
+#include "berth/kernels/nvml.h"
 #include "context.h"
 #include "driver.h"
-#include "nvml.h"
 
 namespace berth::kernels::cuda {
 namespace {
@@ -21,7 +21,6 @@ constexpr size_t kAssumedOutside = size_t{1} << 30;
 
 struct Driver {
   PFN_cuDeviceGet_v2000 device = driver_function<decltype(device)>("cuDeviceGet");
-  PFN_cuDeviceGetUuid_v11040 uuid = driver_function<decltype(uuid)>("cuDeviceGetUuid");
   PFN_cuDeviceGetAttribute_v2000 attribute = driver_function<decltype(attribute)>("cuDeviceGetAttribute");
   PFN_cuMemGetAllocationGranularity_v10020 granularity =
       driver_function<decltype(granularity)>("cuMemGetAllocationGranularity");
@@ -53,6 +52,16 @@ std::atomic<size_t>& pooled_bytes(int ordinal) {
   return by_ordinal[ordinal];
 }
 
+// Those known to hold memory on the card, this one included.
+std::vector<Neighbour> gpu_processes(const std::string& uuid) {
+  std::vector<Neighbour> holders;
+  for (const CardProcess& process : card_processes(uuid)) {
+    const size_t bytes = process.bytes.value_or(0);
+    if (bytes > 0) holders.push_back({.pid = process.pid, .name = process.name, .bytes = bytes});
+  }
+  return holders;
+}
+
 bool is_this_process(const Neighbour& process) { return process.pid == getpid(); }
 
 class DeviceMemory final : public MemorySource {
@@ -63,7 +72,7 @@ class DeviceMemory final : public MemorySource {
     check(cudaMemGetInfo(&free, &capacity_), "measure the GPU's memory");
     CUdevice device = 0;
     check_driver(driver_.device(&device, ordinal), "find the GPU");
-    check_driver(driver_.uuid(&uuid_, device), "describe the GPU");
+    uuid_ = uuid_of(device);
     check_driver(driver_.attribute(&virtual_memory_, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device),
                  "describe the GPU");
     if (virtual_memory_ == 0) return;
@@ -222,7 +231,7 @@ class DeviceMemory final : public MemorySource {
   cudaStream_t stream_;
   std::atomic<size_t>& pooled_;
   size_t capacity_ = 0;
-  CUuuid uuid_{};
+  std::string uuid_;
   int virtual_memory_ = 0;
   CUmemAllocationProp properties_{};
   Paging paging_ = kGpuPaging;

@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "berth/allocator/error.h"
+#include "berth/kernels/nvml.h"
 #include "status.h"
 
 namespace berth::kernels::cuda {
@@ -25,5 +26,12 @@ Function driver_function(const char* name) {
 
 // The runtime numbers its errors as the driver does.
 inline void check_driver(CUresult result, std::string_view action) { check(static_cast<cudaError_t>(result), action); }
+
+// Under MIG this is the instance's.
+inline std::string uuid_of(CUdevice device) {
+  CUuuid uuid{};
+  check_driver(driver_function<PFN_cuDeviceGetUuid_v11040>("cuDeviceGetUuid")(&uuid, device), "describe the GPU");
+  return card_uuid(uuid.bytes);
+}
 
 }  // namespace berth::kernels::cuda

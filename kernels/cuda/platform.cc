@@ -1,4 +1,5 @@
 // The module's entry point, and the discovery of cards.
+#include <cudnn_version.h>
 #include <fmt/core.h>
 
 #include "berth/allocator/error.h"
@@ -8,15 +9,21 @@
 namespace berth::kernels::cuda {
 namespace {
 
+CUdevice device(int ordinal) {
+  CUdevice found = 0;
+  check_driver(driver_function<PFN_cuDeviceGet_v2000>("cuDeviceGet")(&found, ordinal), "find the GPU");
+  return found;
+}
+
+cudaDeviceProp properties_of(int ordinal) {
+  cudaDeviceProp card{};
+  check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
+  return card;
+}
+
 // The driver's call is used because it needs no context.
 std::vector<int> peers_of(int ordinal, int count) {
-  const auto get_device = driver_function<PFN_cuDeviceGet_v2000>("cuDeviceGet");
   const auto can_access = driver_function<PFN_cuDeviceCanAccessPeer_v4000>("cuDeviceCanAccessPeer");
-  const auto device = [&](int index) {
-    CUdevice found = 0;
-    check_driver(get_device(&found, index), "find the GPU");
-    return found;
-  };
   std::vector<int> peers;
   for (int other = 0; other < count; ++other) {
     int accessible = 0;
@@ -30,15 +37,17 @@ std::vector<int> peers_of(int ordinal, int count) {
 
 // Creates no context.
 PhysicalDevice describe(int ordinal, int count) {
-  cudaDeviceProp card{};
-  check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
+  const cudaDeviceProp card = properties_of(ordinal);
+  const std::string uuid = uuid_of(device(ordinal));
   const std::string bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", card.pciDomainID, card.pciBusID, card.pciDeviceID);
   return {.description = fmt::format("device: {}, name: {}, pci bus id: {}, compute capability: {}.{}", ordinal,
                                      card.name, bus_id, card.major, card.minor),
           .model = card.name,
           .total_memory = card.totalGlobalMem,
           .bus_id = bus_id,
-          .peers = peers_of(ordinal, count)};
+          .peers = peers_of(ordinal, count),
+          .uuid = uuid,
+          .smi_index = card_status(uuid).smi_index};
 }
 
 // Throws rather than return zero.
@@ -54,6 +63,11 @@ class CudaPlatform final : public Platform {
  public:
   std::string type() const override { return "GPU"; }
 
+  std::string build() const override {
+    return fmt::format("CUDA {}, cuDNN {}.{}, architectures {}", version_text(CUDART_VERSION), CUDNN_MAJOR, CUDNN_MINOR,
+                       BERTH_CUDA_ARCHITECTURES);
+  }
+
   std::vector<PhysicalDevice> discover() override {
     const int count = count_devices();
     std::vector<PhysicalDevice> devices(count);
@@ -66,11 +80,12 @@ class CudaPlatform final : public Platform {
     if (index < 0 || index >= count) {
       throw DeviceError(fmt::format("there is no GPU {}: the numbers go from 0 to {}", index, count - 1));
     }
-    const PhysicalDevice card = describe(index, count);
     try {
       return open_backend(index);
-    } catch (const DeviceError& error) {
-      throw DeviceError(fmt::format("GPU {} ({}) is unusable: {}", index, card.description, error.what()));
+    } catch (const MissingCode& error) {
+      const cudaDeviceProp card = properties_of(index);
+      throw DeviceError(fmt::format("its compute capability is {}.{}, and this build is for {}: {}", card.major,
+                                    card.minor, BERTH_CUDA_ARCHITECTURES, error.what()));
     }
   }
 };

@@ -1,15 +1,21 @@
 #include "status.h"
 
+#include <dlfcn.h>
 #include <fmt/core.h>
+#include <link.h>
 
 #include <cstdlib>
-
-#include "berth/allocator/error.h"
+#include <memory>
 
 namespace berth::kernels::cuda {
 namespace {
 
-std::string version_text(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
+// The file that the runtime takes for the driver.
+std::string driver_file() {
+  const std::unique_ptr<void, int (*)(void*)> driver(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL), dlclose);
+  const link_map* loaded = nullptr;
+  return driver != nullptr && dlinfo(driver.get(), RTLD_DI_LINKMAP, &loaded) == 0 ? loaded->l_name : "libcuda.so.1";
+}
 
 std::string old_driver(const Circumstances& circumstances) {
   return fmt::format(
@@ -34,12 +40,15 @@ std::string cause_and_fix(cudaError_t code, const Circumstances& circumstances) 
   switch (code) {
     case cudaErrorInsufficientDriver:
       if (circumstances.driver_version != 0) return old_driver(circumstances);
-      return "no NVIDIA driver was found. Install one, or give the container access to the GPU (docker run --gpus all)";
+      return "no NVIDIA driver was found: libcuda.so.1 does not load. Install the driver's libraries, or add their "
+             "folder to ld.so.conf";
     case cudaErrorCallRequiresNewerDriver:
       return "the NVIDIA driver is older than a call needs. Upgrade it";
     case cudaErrorStubLibrary:
-      return "the toolkit's stub was loaded as libcuda.so.1 in place of the driver. Remove the stubs folder from "
-             "LD_LIBRARY_PATH and from ld.so.conf";
+      return fmt::format(
+          "the toolkit's stub was loaded in place of the driver, as {}. Remove the stubs folder from "
+          "LD_LIBRARY_PATH and from ld.so.conf",
+          driver_file());
     case cudaErrorNoDevice:
       return no_device(circumstances);
     case cudaErrorInvalidDevice:
@@ -48,11 +57,11 @@ std::string cause_and_fix(cudaError_t code, const Circumstances& circumstances) 
                              ? fmt::format(" with CUDA_VISIBLE_DEVICES=\"{}\"", *circumstances.visible_devices)
                              : "");
     case cudaErrorDevicesUnavailable:
-      return "the GPU is held by another process in exclusive mode, or closed to compute. Choose another, or see "
-             "`nvidia-smi -q -d COMPUTE,PIDS`";
+      return "the GPU is held by another process in exclusive mode, or closed to compute. Choose another, or have an "
+             "administrator open it with `nvidia-smi -c DEFAULT`";
     case cudaErrorMemoryAllocation:
-      return "the GPU's memory is full. See who holds it with `nvidia-smi`, choose another GPU, or leave CUDA's own "
-             "libraries more room with a lower memory fraction";
+      return "the GPU's memory is full. Stop or wait for a process that `berth devices` shows on it, or, if this one "
+             "fills it, leave CUDA's libraries more room with a lower memory fraction";
     case cudaErrorNoKernelImageForDevice:
     case cudaErrorInvalidDeviceFunction:
       return "Berth was built without code for this GPU. Build it again with the GPU's compute capability in "
@@ -91,6 +100,8 @@ std::string cause_and_fix(cudaError_t code, const Circumstances& circumstances) 
 
 }  // namespace
 
+std::string version_text(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
+
 Circumstances Circumstances::current() {
   Circumstances circumstances{.runtime_version = CUDART_VERSION};
   cudaDriverGetVersion(&circumstances.driver_version);
@@ -104,7 +115,9 @@ std::string explain(cudaError_t code, const Circumstances& circumstances) {
 
 void check(cudaError_t code, std::string_view action) {
   if (code == cudaSuccess) return;
-  throw DeviceError(fmt::format("cannot {}: {}", action, explain(code, Circumstances::current())));
+  const std::string message = fmt::format("cannot {}: {}", action, explain(code, Circumstances::current()));
+  if (code == cudaErrorNoKernelImageForDevice || code == cudaErrorUnsupportedPtxVersion) throw MissingCode(message);
+  throw DeviceError(message);
 }
 
 }  // namespace berth::kernels::cuda

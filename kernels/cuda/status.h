@@ -7,7 +7,15 @@
 #include <string>
 #include <string_view>
 
+#include "berth/allocator/error.h"
+
 namespace berth::kernels::cuda {
+
+// The module has no code that the card can run.
+class MissingCode : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
 
 // What an explanation depends on besides the code. Versions are 1000 * major + 10 * minor.
 struct Circumstances {
@@ -17,6 +25,9 @@ struct Circumstances {
 
   static Circumstances current();
 };
+
+// "13.0"
+std::string version_text(int version);
 
 // The cause, what to do about it, and CUDA's name for the code.
 std::string explain(cudaError_t code, const Circumstances& circumstances);

@@ -15,13 +15,8 @@ target_link_libraries(berth_cuda_emulation PUBLIC berth_cuda_parts GTest::gtest)
 file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 berth_test(cuda SOURCES ${sources} LIBRARIES berth_cuda_emulation berth::detect)
 add_dependencies(cuda_test cuda_discover)
-get_target_property(stub berth_cuda DRIVER_STUB)
-target_compile_definitions(cuda_test PRIVATE BERTH_DRIVER_STUB="${stub}")
 
-# The shared runtime comes first, so that the mock's definitions do not collide with the static one's.
-get_target_property(runtime berth_cuda SHARED_RUNTIME)
-berth_test(cuda_mock SOURCES mock_cards.cc ${PROJECT_SOURCE_DIR}/kernels/cuda/platform.cc
-           LIBRARIES -Wl,--no-as-needed ${runtime} -Wl,--as-needed berth_cuda_parts -Wl,--wrap=cudnnBackendSetAttribute)
+add_subdirectory(fake)
 
 # The op table's GPU rows, on the emulated device.
 add_executable(emulated_ops emulate_as_gpu.cc $<TARGET_OBJECTS:ops_test>)

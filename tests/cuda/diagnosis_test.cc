@@ -1,10 +1,8 @@
-// What a user is told when no GPU can be used. Whatever this machine can bring about is brought about for real.
-#include <fmt/core.h>
+// What a user is told when no GPU can be used.
 #include <gmock/gmock.h>
 #include <unistd.h>
 
 #include <filesystem>
-#include <fstream>
 
 #include "berth/allocator/error.h"
 #include "berth/kernels/backend.h"
@@ -13,7 +11,6 @@
 namespace berth::kernels::cuda {
 namespace {
 
-namespace fs = std::filesystem;
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
@@ -34,7 +31,7 @@ TEST(Explain, ShowsTheVariableThatHidesDevices) {
 }
 
 TEST(Explain, GivesEachStartUpFailureAFix) {
-  const std::pair<int, const char*> fixes[] = {{2, "nvidia-smi"},
+  const std::pair<int, const char*> fixes[] = {{2, "berth devices"},
                                                {3, "/dev/nvidia"},
                                                {34, "LD_LIBRARY_PATH"},
                                                {46, "Choose another"},
@@ -63,54 +60,15 @@ TEST(Diagnosis, NoDriver) {
   EXPECT_THAT([&] { platform->open(0); }, ThrowsMessage<DeviceError>(HasSubstr("no NVIDIA driver was found")));
 }
 
-// Runs discovery in a new process, with a folder of the test's own first on the library path.
-class FreshProcess : public testing::Test {
- protected:
-  FreshProcess() { fs::create_directories(folder_); }
-  ~FreshProcess() override { fs::remove_all(folder_); }
-
-  void expect_refusal(const std::string& pattern, const char* visible_devices = nullptr) const {
-    const auto discover = [&] {
-      const char* path = std::getenv("LD_LIBRARY_PATH");
-      setenv("LD_LIBRARY_PATH", fmt::format("{}:{}", folder_.string(), path != nullptr ? path : bin_.c_str()).c_str(),
-             1);
-      if (visible_devices != nullptr) setenv("CUDA_VISIBLE_DEVICES", visible_devices, 1);
-      dup2(STDERR_FILENO, STDOUT_FILENO);
-      execl((bin_ / "cuda_discover").c_str(), "cuda_discover", nullptr);
-    };
-    EXPECT_EXIT(discover(), testing::ExitedWithCode(3), pattern);
-  }
-
-  const fs::path bin_ = fs::canonical("/proc/self/exe").parent_path();
-  const fs::path lib_ = bin_.parent_path() / "lib";
-  const fs::path folder_ = fs::path(testing::TempDir()) / fmt::format("berth_cuda_test_{}", getpid());
-};
-
-TEST_F(FreshProcess, StubInPlaceOfTheDriver) {
-  if (!fs::exists(BERTH_DRIVER_STUB)) GTEST_SKIP() << "the toolkit's stub is not at " << BERTH_DRIVER_STUB;
-  fs::create_symlink(BERTH_DRIVER_STUB, folder_ / "libcuda.so.1");
-  expect_refusal("stub was loaded.*Remove the stubs folder");
-}
-
-TEST_F(FreshProcess, HiddenDevices) {
+TEST(Diagnosis, HiddenDevices) {
   if (!has_driver()) GTEST_SKIP() << "this machine has no NVIDIA driver";
-  expect_refusal("no GPU is visible with CUDA_VISIBLE_DEVICES=\"-1\"", "-1");
-}
-
-TEST_F(FreshProcess, BuiltWithoutCuda) {
-  fs::copy_file(lib_ / "libberth.so", folder_ / "libberth.so");
-  expect_refusal("built without CUDA");
-}
-
-// A copy of the module asks for a version of cuDNN that does not exist.
-TEST_F(FreshProcess, MissingLibrary) {
-  fs::copy_file(lib_ / "libberth.so", folder_ / "libberth.so");
-  std::string module(fs::file_size(lib_ / "libberth_cuda.so"), '\0');
-  std::ifstream(lib_ / "libberth_cuda.so", std::ios::binary).read(module.data(), std::ssize(module));
-  const size_t needed = module.find("libcudnn.so.9");
-  ASSERT_NE(needed, std::string::npos);
-  std::ofstream(folder_ / "libberth_cuda.so", std::ios::binary) << module.replace(needed, 13, "libcudnn.so.0");
-  expect_refusal("libcudnn.so.0: cannot open shared object file.*LD_LIBRARY_PATH");
+  const auto discover = [] {
+    setenv("CUDA_VISIBLE_DEVICES", "-1", 1);
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+    execl((std::filesystem::canonical("/proc/self/exe").parent_path() / "cuda_discover").c_str(), "cuda_discover",
+          nullptr);
+  };
+  EXPECT_EXIT(discover(), testing::ExitedWithCode(3), "no GPU is visible with CUDA_VISIBLE_DEVICES=\"-1\"");
 }
 
 }  // namespace

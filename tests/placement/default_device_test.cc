@@ -1,17 +1,13 @@
-#include "default_device.h"
-
-#include <unistd.h>
-
-#include <fstream>
-
+#include "berth/core/doctor.h"
 #include "fixtures.h"
 #include "nvidia_card.h"
+#include "support/scratch_folder.h"
+#include "support/test_device.h"
 
 namespace berth {
 namespace {
 
 namespace fs = std::filesystem;
-using placement::choose_default_device;
 using test::fake_gpus;
 using test::standard_error_of;
 using ::testing::ElementsAre;
@@ -20,41 +16,65 @@ using ::testing::HasSubstr;
 // A temporary folder that stands for a machine's root.
 class FakeMachine {
  public:
-  FakeMachine() { add_pci("0000:00:02.0", "0x8086", "0x030000"); }
-  ~FakeMachine() { fs::remove_all(root_); }
-
-  const fs::path& root() const { return root_; }
-  void add(const fs::path& file, std::string_view text = "") const {
-    fs::create_directories((root_ / file).parent_path());
-    std::ofstream(root_ / file) << text << '\n';
+  FakeMachine() {
+    placement::machine_root() = root_.path();
+    add_pci("0000:00:02.0", "0x8086", "0x030000");
   }
+
+  void add(const fs::path& file, std::string_view text = "") const { root_.write(file, text); }
   void add_pci(const char* address, const char* vendor, const char* device_class) const {
     add(fs::path("sys/bus/pci/devices") / address / "vendor", vendor);
     add(fs::path("sys/bus/pci/devices") / address / "class", device_class);
   }
 
  private:
-  fs::path root_ = fs::temp_directory_path() / ("berth-machine-" + std::to_string(getpid()));
+  test::ScratchFolder root_;
 };
 
-TEST(NvidiaCard, IsFoundWithoutADriver) {
+FRESH_TEST(NvidiaCard, IsFoundWithoutADriver) {
   const FakeMachine machine;
   machine.add_pci("0000:00:05.0", "0x10de", "0x040300");
   machine.add("dev/dxg");
-  EXPECT_EQ(placement::find_nvidia_card(machine.root()), std::nullopt) << "NVIDIA audio, and WSL on other graphics";
+  EXPECT_EQ(placement::find_nvidia_card(), std::nullopt) << "NVIDIA audio, and WSL on other graphics";
   machine.add("usr/lib/wsl/lib/libcuda.so.1");
-  EXPECT_EQ(placement::find_nvidia_card(machine.root()), "WSL's /dev/dxg");
+  EXPECT_EQ(placement::find_nvidia_card(), "WSL's /dev/dxg");
   machine.add("dev/nvidia0");
-  EXPECT_EQ(placement::find_nvidia_card(machine.root()), "/dev/nvidia0");
+  EXPECT_EQ(placement::find_nvidia_card(), "/dev/nvidia0");
   machine.add_pci("0000:17:00.0", "0x10de", "0x030200");
-  EXPECT_EQ(placement::find_nvidia_card(machine.root()), "PCI device 0000:17:00.0");
-  EXPECT_EQ(placement::find_nvidia_card(machine.root() / "missing"), std::nullopt);
+  EXPECT_EQ(placement::find_nvidia_card(), "PCI device 0000:17:00.0");
+  placement::machine_root() /= "missing";
+  EXPECT_EQ(placement::find_nvidia_card(), std::nullopt);
 }
 
-FRESH_TEST(DefaultDevice, IsTheFirstGpuAndOpensNoOther) {
+FRESH_TEST(DefaultDevice, IsTheFirstOfEqualGpusAndOpensNoOther) {
   const auto& gpus = fake_gpus(3);
-  EXPECT_EQ(standard_error_of([] { EXPECT_EQ(default_device().device, Device("gpu:0")); }), "");
+  EXPECT_EQ(standard_error_of([] { EXPECT_EQ(default_device().device, Device("gpu:0")); }),
+            "berth: running on /device:GPU:0 (Fake), because it is the idlest usable GPU of 3\n");
   EXPECT_THAT(gpus.opened, ElementsAre(0));
+}
+
+FRESH_TEST(DefaultDevice, IsTheGpuThatIsAlreadyInUse) {
+  const auto& gpus = fake_gpus(3);
+  test::launch_nothing(Device("gpu:2"));
+  EXPECT_EQ(default_device(/*announce=*/false).device, Device("gpu:2"));
+  EXPECT_THAT(gpus.opened, ElementsAre(2));
+}
+
+FRESH_TEST(Survey, OpensNothingAndFixesNoSetting) {
+  const auto& gpus = fake_gpus(3);
+  EXPECT_EQ(survey_cards().default_index, 0);
+  set_visible_devices({list_physical_devices("GPU")[1]});
+  EXPECT_EQ(survey_cards().default_index, 1);
+  EXPECT_EQ(survey_cards().cards[0].state, CardState::kHidden);
+  EXPECT_THAT(gpus.opened, ElementsAre());
+}
+
+FRESH_TEST(Doctor, ChecksEachDtypeOfAWorkingDevice) {
+  fake_gpus(0);
+  test::test_device();
+  const Diagnosis diagnosis = diagnose("test:0");
+  EXPECT_TRUE(diagnosis.works());
+  EXPECT_THAT(diagnosis.findings.back().text, HasSubstr("in bfloat16 is right"));
 }
 
 FRESH_TEST(DefaultDevice, SaysWhenItPassesOverAGpu) {
@@ -66,7 +86,7 @@ FRESH_TEST(DefaultDevice, SaysWhenItPassesOverAGpu) {
 FRESH_TEST(DefaultDevice, IsTheCpuOnAMachineWithoutACard) {
   fake_gpus(0);
   const FakeMachine machine;
-  EXPECT_EQ(standard_error_of([&] { EXPECT_EQ(choose_default_device(machine.root()).device, Device("cpu")); }),
+  EXPECT_EQ(standard_error_of([&] { EXPECT_EQ(default_device().device, Device("cpu")); }),
             "berth: running on the CPU: this machine has no NVIDIA GPU\n");
 }
 
@@ -101,11 +121,11 @@ FRESH_TEST(DefaultDevice, IsAnErrorWhenACardHasNoDriver) {
   fake_gpus(0);
   const FakeMachine machine;
   machine.add_pci("0000:17:00.0", "0x10de", "0x030200");
-  EXPECT_ERROR(DeviceError, choose_default_device(machine.root()), "PCI device 0000:17:00.0",
-               "no NVIDIA driver found. Install one. To run on the CPU", "device=cpu");
+  EXPECT_ERROR(DeviceError, default_device(), "PCI device 0000:17:00.0", "no kernel driver has taken the card",
+               "To run on the CPU", "device=cpu");
 
   configure({.allow_soft_placement = true});
-  EXPECT_THAT(standard_error_of([&] { EXPECT_EQ(choose_default_device(machine.root()).device.type(), "CPU"); }),
+  EXPECT_THAT(standard_error_of([&] { EXPECT_EQ(default_device().device.type(), "CPU"); }),
               HasSubstr("warning: running on the CPU: an NVIDIA GPU is present"));
 }
 

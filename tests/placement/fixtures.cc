@@ -10,6 +10,7 @@
 #include "berth/allocator/memory_source.h"
 #include "berth/kernels/kernel.h"
 #include "berth/placement/platform.h"
+#include "nvidia_card.h"
 
 namespace berth::test {
 namespace {
@@ -88,6 +89,7 @@ void run_in_child(void (*body)()) {
                              "TF_FORCE_GPU_ALLOW_GROWTH", "CUDA_VISIBLE_DEVICES"}) {
       unsetenv(name);
     }
+    placement::machine_root() = "/nonexistent";
     try {
       body();
     } catch (const std::exception& error) {

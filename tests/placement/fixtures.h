@@ -17,7 +17,7 @@ namespace berth::test {
 
 inline constexpr size_t kMiB = size_t{1} << 20;
 
-// Runs `body` in a child process, without the environment variables that placement reads.
+// Runs `body` in a child process, without the environment variables that placement reads, or this machine's PCI cards.
 void run_in_child(void (*body)());
 
 // Devices are set up once per process, so each test gets its own. The parent never touches a device.

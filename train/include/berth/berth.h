@@ -1,6 +1,7 @@
 // All of berth::berth's everyday API.
 #pragma once
 
+#include "berth/core/doctor.h"
 #include "berth/core/ops/batch_norm.h"
 #include "berth/core/ops/convolution.h"
 #include "berth/core/ops/creation.h"
@@ -11,6 +12,7 @@
 #include "berth/core/ops/spatial.h"
 #include "berth/core/ops/vision.h"
 #include "berth/kernels/thread_pool.h"
+#include "berth/placement/cards.h"
 #include "berth/placement/config.h"
 #include "berth/placement/devices.h"
 #include "berth/placement/log.h"

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -55,6 +56,8 @@ struct PhysicalDevice {
   size_t total_memory = 0;
   std::string bus_id;      // Such as "0000:01:00.0"; empty if it is on no bus.
   std::vector<int> peers;  // The indices of the devices whose memory this one can access directly.
+  std::string uuid;        // As nvidia-smi writes it; empty unless it is an NVIDIA card.
+  std::optional<int> smi_index;
 };
 
 // All the devices of one type.
@@ -64,6 +67,8 @@ class Platform {
 
   // In capitals, as in device names: "CPU", "GPU".
   virtual std::string type() const = 0;
+  // What it was built with and for, to show in a diagnosis.
+  virtual std::string build() const { return {}; }
   // Takes no device memory. Throws DeviceError, with the cause and its fix, rather than return no devices.
   virtual std::vector<PhysicalDevice> discover() = 0;
   // Throws DeviceError if the device cannot run kernels.

@@ -19,8 +19,8 @@ class Device {
  public:
   struct State;
 
-  // Takes "/gpu:0", "cpu", "cuda:1" and the like. Throws InvalidArgument for a malformed name, and DeviceError, with
-  // the reason, for a device that is not here.
+  // Takes "/gpu:0", "cpu", "cuda:1" and the like, or a GPU's UUID or the start of it. Throws InvalidArgument for a
+  // malformed name, and DeviceError, with the reason, for a device that is not here.
   explicit Device(std::string_view name);
   explicit Device(State& state) : state_(&state) {}
 
@@ -30,6 +30,8 @@ class Device {
   const std::string& model() const;  // "NVIDIA H100"
   // Such as "device: 0, name: NVIDIA H100, pci bus id: 0000:01:00.0, compute capability: 9.0".
   const std::string& description() const;
+  // The model, and the card's number elsewhere if that is known: "NVIDIA H100, nvidia-smi's GPU 2".
+  std::string label() const;
 
   // What mixed precision computes in here: float32 if no 16-bit type is faster.
   DType fast_dtype() const;

@@ -21,6 +21,8 @@ struct PhysicalDevice {
   std::string model;
   std::string description;
   size_t total_memory = 0;
+  std::string uuid;
+  std::optional<int> smi_index;  // The number that nvidia-smi gives the card.
 
   bool operator==(const PhysicalDevice&) const = default;
 };

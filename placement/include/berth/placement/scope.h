@@ -34,10 +34,11 @@ class DeviceScope {
     std::string type;
     int index = 0;
     bool fell_back = false;
+    std::string uuid;
   };
 
   explicit DeviceScope(Target target);
-  static Target resolve(std::string type, int index);
+  static Target resolve(std::string type, int index, std::string uuid);
   static Target merge(std::string_view name);
   // Null if no scope names a device.
   static const Device* innermost_device();
@@ -51,11 +52,15 @@ struct DeviceChoice {
   std::string reason;  // Such as "no NVIDIA driver is installed".
 };
 
-// Where an op runs that has no scope and no inputs, and why: the first usable GPU, or the CPU if the machine has no
-// NVIDIA card or the user hid them all, which is logged once. If a card is present but unusable, throws DeviceError
-// with the cause and its fix, unless soft placement is on. The choice lasts for the process. A caller that shows
-// the reason itself turns `announce` off.
+// Where an op runs that has no scope and no inputs, and why: the idlest usable GPU that has room, or the CPU if the
+// machine has no NVIDIA card or the user hid them all. A process that already uses a GPU keeps to it. If a card is
+// present but unusable, throws DeviceError with the cause and its fix, unless soft placement is on. The choice lasts
+// for the process, and is logged once; a caller that shows the reason itself turns `announce` off.
 DeviceChoice default_device(bool announce = true);
+
+// What a user's `device=` means: "auto" for the default device, a GPU's number, or any name that a scope takes. Throws
+// as those do, and announces nothing.
+DeviceChoice choose_device(std::string_view asked);
 
 // The innermost scope's device, or else the default one.
 Device current_device();

@@ -1,11 +1,10 @@
-// The platform and back end over two mock cards. The CUDA calls that need a GPU are defined here, and take the place of
-// NVIDIA's; descriptors and cuDNN's planning are the real ones. Nothing is computed.
+// The platform and back end over two of the fake server's cards. The calls that issue work are defined here, so that it
+// can be followed; descriptors and cuDNN's planning are the real ones. Nothing is computed.
 #include <cublasLt.h>
 #include <cuda.h>
 #include <fmt/core.h>
 #include <gmock/gmock.h>
 
-#include <atomic>
 #include <cstring>
 #include <map>
 #include <thread>
@@ -14,14 +13,9 @@
 #include "entry_points.h"
 #include "geometry.h"
 #include "h100.h"
+#include "server.h"
 
 // The types behind CUDA's handles.
-struct CUctx_st {
-  std::atomic<int> holders = 0;
-};
-struct CUstream_st {
-  CUcontext context;
-};
 struct cublasLtContext {
   CUcontext context;
 };
@@ -41,8 +35,6 @@ using testing::ThrowsMessage;
 
 constexpr size_t kGemmWorkspace = 4 << 20;
 
-CUctx_st cards[2];
-thread_local std::vector<CUcontext> context_stack;
 // What this thread has issued.
 thread_local std::vector<std::string> calls;
 // The last operands that it bound, which cuDNN does not give back.
@@ -52,11 +44,9 @@ std::map<const void*, std::string>& registered_functions() {
   static std::map<const void*, std::string> names;
   return names;
 }
-CUresult context_failure = CUDA_SUCCESS;
-cudaError_t launch_failure = cudaSuccess;
 const void* pinned = nullptr;
 
-CUcontext current() { return context_stack.empty() ? nullptr : context_stack.back(); }
+CUcontext current() { return fake::context_stack().empty() ? nullptr : fake::context_stack().back(); }
 
 void issue(cudaStream_t stream, std::string call) {
   ASSERT_NE(stream, nullptr) << call << " went to the default stream";
@@ -66,32 +56,6 @@ void issue(cudaStream_t stream, std::string call) {
 
 uintptr_t number(const void* address) { return reinterpret_cast<uintptr_t>(address); }
 
-const std::map<std::string_view, void*> kDriver = {
-    {"cuDeviceGet", reinterpret_cast<void*>(+[](CUdevice* device, int ordinal) {
-       *device = ordinal;
-       return CUDA_SUCCESS;
-     })},
-    {"cuDeviceCanAccessPeer", reinterpret_cast<void*>(+[](int* can, CUdevice from, CUdevice /*to*/) {
-       *can = from == 0 ? 1 : 0;
-       return CUDA_SUCCESS;
-     })},
-    {"cuDevicePrimaryCtxRetain", reinterpret_cast<void*>(+[](CUcontext* context, CUdevice device) {
-       if (context_failure == CUDA_SUCCESS) ++(*context = &cards[device])->holders;
-       return context_failure;
-     })},
-    {"cuDevicePrimaryCtxRelease", reinterpret_cast<void*>(+[](CUdevice device) {
-       --cards[device].holders;
-       return CUDA_SUCCESS;
-     })},
-    {"cuCtxPushCurrent", reinterpret_cast<void*>(+[](CUcontext context) {
-       context_stack.push_back(context);
-       return CUDA_SUCCESS;
-     })},
-    {"cuCtxPopCurrent", reinterpret_cast<void*>(+[](CUcontext* /*context*/) {
-       context_stack.pop_back();
-       return CUDA_SUCCESS;
-     })}};
-
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -100,41 +64,6 @@ extern "C" {
 // The code that nvcc generates calls this for each GPU function when the program starts.
 void __cudaRegisterFunction(void** /*module*/, const char* handle, char* /*device*/, const char* name, ...) {
   registered_functions()[handle] = name;
-}
-
-#if CUDART_VERSION >= 12050
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
-#else
-cudaError_t cudaGetDriverEntryPoint(const char* name, void** function,
-#endif
-                                             unsigned long long /*flags*/, cudaDriverEntryPointQueryResult* /*out*/) {
-  *function = kDriver.at(name);
-  return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 2;
-  return cudaSuccess;
-}
-
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* card, int ordinal) {
-  std::strncpy(card->name, ordinal == 0 ? "NVIDIA H100" : "Tesla T4", sizeof card->name);
-  card->major = ordinal == 0 ? 9 : 7;
-  card->minor = ordinal == 0 ? 0 : 5;
-  card->pciBusID = 0x1A + ordinal;
-  card->totalGlobalMem = size_t{16} << 30;
-  return cudaSuccess;
-}
-
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
-  *value = ordinal == 0 ? 9 : 7;
-  return attribute == cudaDevAttrComputeCapabilityMajor ? cudaSuccess : cudaErrorInvalidValue;
-}
-
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
-  EXPECT_EQ(flags, cudaStreamNonBlocking);
-  *stream = new CUstream_st{current()};
-  return cudaSuccess;
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -169,7 +98,7 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
     const std::string mangled = fmt::format("{}{}", std::strlen(kind), kind);
     if (registered_functions().at(function).find(mangled) != std::string::npos) issue(stream, kind);
   }
-  return launch_failure;
+  return fake::server().cards[current() - fake::client().contexts].launch_failure;
 }
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
@@ -296,13 +225,20 @@ ConvForward sliced_convolution(int batch, DType dtype = DType::kFloat16) {
 
 class MockCards : public testing::Test {
  protected:
+  MockCards() {
+    for (const char* name : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}) unsetenv(name);
+    fake::reset();
+    fake::server().card_count = 2;
+    t4_.is_t4 = true;
+    t4_.total = 16 * fake::kGiB;
+  }
   ~MockCards() override {
-    EXPECT_THAT(context_stack, IsEmpty());
-    EXPECT_EQ(cards[0].holders + cards[1].holders, 0);
-    context_failure = CUDA_SUCCESS;
-    launch_failure = cudaSuccess;
+    EXPECT_THAT(fake::context_stack(), IsEmpty());
+    EXPECT_EQ(contexts_[0].holders + contexts_[1].holders, 0);
   }
 
+  fake::Card& t4_ = fake::server().cards[1];
+  CUctx_st* const contexts_ = fake::client().contexts;
   const std::unique_ptr<Platform> platform_{berth_platform_1()};
 };
 
@@ -317,13 +253,13 @@ void expect_compiled(TypeList<K...> /*kernels*/) {
 TEST_F(MockCards, EverySharedKernelIsInTheModule) { expect_compiled(SharedKernels()); }
 
 TEST_F(MockCards, DiscoveryCreatesNoContext) {
-  context_failure = CUDA_ERROR_UNKNOWN;
   const std::vector<PhysicalDevice> devices = platform_->discover();
   ASSERT_EQ(devices.size(), 2U);
   EXPECT_EQ(devices[1].description, "device: 1, name: Tesla T4, pci bus id: 0000:1b:00.0, compute capability: 7.5");
   EXPECT_EQ(devices[1].total_memory, size_t{16} << 30);
   EXPECT_THAT(devices[0].peers, ElementsAre(1));
   EXPECT_THAT(devices[1].peers, IsEmpty());
+  EXPECT_EQ(fake::server().cards[0].contexts_made + t4_.contexts_made, 0);
 }
 
 TEST_F(MockCards, OpeningProvesTheCard) {
@@ -333,10 +269,10 @@ TEST_F(MockCards, OpeningProvesTheCard) {
   EXPECT_EQ(platform_->open(1)->fast_dtype(), DType::kFloat16);
 
   EXPECT_THAT([&] { platform_->open(2); }, ThrowsMessage<DeviceError>(HasSubstr("from 0 to 1")));
-  launch_failure = cudaErrorNoKernelImageForDevice;
+  t4_.launch_failure = cudaErrorNoKernelImageForDevice;
   EXPECT_THAT([&] { platform_->open(1); },
-              ThrowsMessage<DeviceError>(AllOf(HasSubstr("capability: 7.5"), HasSubstr("CMAKE_CUDA_ARCHITECTURES"))));
-  context_failure = CUDA_ERROR_DEVICE_UNAVAILABLE;
+              ThrowsMessage<DeviceError>(AllOf(HasSubstr("capability is 7.5"), HasSubstr("CMAKE_CUDA_ARCHITECTURES"))));
+  t4_.mode = CU_COMPUTEMODE_PROHIBITED;
   EXPECT_THAT([&] { platform_->open(1); }, ThrowsMessage<DeviceError>(HasSubstr("exclusive mode")));
 }
 
@@ -393,7 +329,7 @@ TEST_F(MockCards, AnyThreadUsesAnyCardAndKeepsItsOwnContext) {
   if (!cuda::cudnn_plans()) GTEST_SKIP() << cuda::kCudnnNeedsDriver;
   const std::unique_ptr<Backend> backends[] = {platform_->open(0), platform_->open(1)};
   const auto work = [&](CUcontext own) {
-    if (own != nullptr) context_stack.push_back(own);
+    if (own != nullptr) fake::context_stack().push_back(own);
     for (int i = 0; i < 20; ++i) {
       EXPECT_EQ(launch(*backends[i % 2], kProduct, &ScratchNeed::wanted).size(), 1U);
       EXPECT_EQ(launch(*backends[i % 2], sliced_convolution(1 + i / 4), &ScratchNeed::wanted).size(), 3U);
@@ -401,8 +337,8 @@ TEST_F(MockCards, AnyThreadUsesAnyCardAndKeepsItsOwnContext) {
       EXPECT_EQ(current(), own);
     }
   };
-  const std::jthread threads[] = {std::jthread(work, nullptr), std::jthread(work, &cards[0]),
-                                  std::jthread(work, &cards[1])};
+  const std::jthread threads[] = {std::jthread(work, nullptr), std::jthread(work, &contexts_[0]),
+                                  std::jthread(work, &contexts_[1])};
 }
 
 }  // namespace
