@@ -157,7 +157,7 @@ TEST_F(Command, ReplaysATrace) {
   folder_.write("trace.csv", "op,id,bytes\na,1,1024\na,2,512\nf,1,\n");
   EXPECT_EQ(json("replay trace.csv")["peak_live_bytes"], 1536);
   folder_.write("trace.csv", "op,id,bytes\nf,1,\n");
-  expect_failure("replay trace.csv", 2, "trace.csv:2");
+  expect_failure("replay trace.csv", 2, "trace.csv, line 2");
 }
 
 }  // namespace
