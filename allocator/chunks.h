@@ -110,9 +110,8 @@ class Bins {
 //
 // - The chunks of a range are in address order with no gaps, and each range ends with an edge.
 // - Two neighbours are never both holes, nor both free on the same stream.
-// - The frontier is the hole that ends the first range. It may be empty, and is always the same node, because a split
-// or
-//   a merge keeps the upper node.
+// - The frontier is the hole that ends the first range. It may be empty, and is always the same node, because a
+//   split or a merge keeps the upper node.
 // - A free chunk is in its stream's bins, unless it is the top: the one just below the frontier. Using the top last
 //   gives the same layout however much of the range is mapped.
 class Chunks {
