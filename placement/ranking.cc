@@ -43,7 +43,7 @@ auto standing(const Candidate& card) {
   const kernels::CardStatus& status = card.status;
   const auto free_gib = static_cast<int64_t>(status.memory ? status.memory->free / kGiB : 0);
   return std::tuple(card.hardware->backend == nullptr, card.state, !card.has_room(), card.jobs, card.claims.taken,
-                    status.load.value_or(0) / kLoadStep, computing_processes(status), -free_gib);
+                    status.load.value_or(0) / kLoadStep, computing_processes(status), -free_gib, card.order);
 }
 
 }  // namespace
@@ -73,7 +73,10 @@ std::string Candidate::reason(size_t among) const {
 
 std::vector<Candidate> candidates_of(Family& gpus) {
   std::vector<Candidate> candidates;
-  for (const int index : gpus.visible()) candidates.emplace_back(gpus.hardware()[index]);
+  for (const int index : gpus.visible()) {
+    candidates.emplace_back(gpus.hardware()[index]);
+    candidates.back().order = candidates.size();
+  }
   return candidates;
 }
 
@@ -82,8 +85,8 @@ void rank(std::vector<Candidate>& candidates) {
     card.claims = count_claims(card.hardware->facts.uuid);
     card.jobs = count_jobs(card);
   }
-  std::stable_sort(candidates.begin(), candidates.end(),
-                   [](const Candidate& a, const Candidate& b) { return standing(a) < standing(b); });
+  std::sort(candidates.begin(), candidates.end(),
+            [](const Candidate& a, const Candidate& b) { return standing(a) < standing(b); });
 }
 
 void claim_best(std::vector<Candidate>& candidates) {

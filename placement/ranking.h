@@ -18,6 +18,7 @@ struct Candidate {
   Hardware* hardware;
   kernels::CardStatus status;
   CardState state;
+  size_t order = 0;  // Among the visible cards. It breaks ties.
   // Set by rank().
   ClaimCount claims;
   int jobs = 0;

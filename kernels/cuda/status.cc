@@ -14,7 +14,8 @@ namespace {
 std::string driver_file() {
   const std::unique_ptr<void, int (*)(void*)> driver(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL), dlclose);
   const link_map* loaded = nullptr;
-  return driver != nullptr && dlinfo(driver.get(), RTLD_DI_LINKMAP, &loaded) == 0 ? loaded->l_name : "libcuda.so.1";
+  if (driver != nullptr) dlinfo(driver.get(), RTLD_DI_LINKMAP, static_cast<void*>(&loaded));
+  return loaded != nullptr ? loaded->l_name : "libcuda.so.1";
 }
 
 std::string old_driver(const Circumstances& circumstances) {

@@ -32,7 +32,8 @@ std::vector<int> visible_cards() {
   for (int i = 0; i < server().card_count; ++i) all[i] = i;
   const char* order = std::getenv("CUDA_DEVICE_ORDER");
   if (order == nullptr || std::strcmp(order, "PCI_BUS_ID") != 0) {
-    std::stable_partition(all.begin(), all.end(), [](int i) { return !server().cards[i].is_t4; });
+    const auto slowness = [](int i) { return std::pair(server().cards[i].is_t4, i); };
+    std::sort(all.begin(), all.end(), [&](int a, int b) { return slowness(a) < slowness(b); });
   }
   const char* variable = std::getenv("CUDA_VISIBLE_DEVICES");
   if (variable == nullptr) return all;
