@@ -14,8 +14,6 @@
 namespace berth::detect {
 namespace {
 
-constexpr int kBins = 16;
-
 // Memory for a concatenation of channels, at 1/`stride` of the size of `images`. Its parts are written in place.
 class Joined {
  public:
@@ -134,16 +132,16 @@ class Head : public Module {
     for (int level = 0; level < 3; ++level) {
       // Class scores start as if an image of 640 pixels held five objects on each level.
       const double cells = std::pow(640.0 / stride(level), 2);
-      boxes_[level] = &add<Branch>(fmt::format("cv2.{}", level), channels[level], std::max(channels[0] / 4, 4 * kBins),
-                                   4 * kBins, 2.0F);
+      boxes_[level] = &add<Branch>(fmt::format("cv2.{}", level), channels[level],
+                                   std::max(channels[0] / 4, 4 * kDistanceBins), 4 * kDistanceBins, 2.0F);
       classes_[level] =
           &add<Branch>(fmt::format("cv3.{}", level), channels[level], std::max(channels[0], std::min(classes, 100)),
                        classes, static_cast<float>(std::log(5 / (classes * cells))));
     }
     // Unused here, but Ultralytics expects the bins' distances among the weights.
-    std::vector<float> distances(kBins);
+    std::vector<float> distances(kDistanceBins);
     std::iota(distances.begin(), distances.end(), 0.0F);
-    add_parameter("dfl.conv.weight", Role::kConstant, constant(distances, {1, kBins, 1, 1}));
+    add_parameter("dfl.conv.weight", Role::kConstant, constant(distances, {1, kDistanceBins, 1, 1}));
   }
 
   DetectionLevel operator()(int level, const Tensor& x) const {

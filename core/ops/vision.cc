@@ -5,13 +5,14 @@
 namespace berth {
 namespace {
 
-using kernels::kClaims;
+static_assert(kDistanceBins == kernels::kBins);
+
 using Box = kernels::Corners<float>;
 
 // Memory for `count` of a kernel's own structs.
 template <class T>
 Tensor allocate_structs(const Device& device, int64_t count) {
-  return allocate(device, {count, sizeof(T) / sizeof(float)}, DType::kFloat32);
+  return allocate(device, {count, static_cast<int64_t>(sizeof(T)) / 4}, DType::kFloat32);
 }
 
 // The checked levels. Level i has its box logits at 2 * i and its class logits after them.
@@ -64,14 +65,14 @@ struct Assignment {
 
 Assignment assign(const Device& device, const kernels::DetectionBatch& batch) {
   const int64_t labels = batch.capacity;
+  const int64_t anchors = int64_t{batch.images} * batch.grids.anchors;
   const Tensor found = allocate_structs<kernels::Claims>(device, labels * kernels::kStripes);
   const Tensor claims = allocate_structs<kernels::Claims>(device, labels);
-  Assignment result{allocate_structs<kernels::Match>(device, labels * kClaims),
-                    allocate_structs<float>(device, labels)};
+  Assignment result{allocate_structs<kernels::Match>(device, anchors), allocate_structs<float>(device, labels)};
   auto* matches = data<kernels::Match>(result.matches);
   device.launch(kernels::SearchAnchors{{labels * kernels::kStripes}, batch, data<kernels::Claims>(found)});
   device.launch(kernels::MergeClaims{{labels}, data<kernels::Claims>(found), data<kernels::Claims>(claims)});
-  device.launch(kernels::SettleClaims{{labels * kClaims}, batch, data<kernels::Claims>(claims), matches});
+  device.launch(kernels::SettleClaims{{anchors}, batch, data<kernels::Claims>(claims), matches});
   device.launch(kernels::ScaleTargets{{labels}, batch, matches, data(result.scales)});
   return result;
 }
@@ -115,8 +116,9 @@ Tensor detection_loss(const std::vector<DetectionLevel>& levels, const BoxLabels
                                       .classes = data<int32_t>(classes),
                                       .offsets = data<int32_t>(offsets)};
   const Assignment assignment = assign(op.device(), batch);
-  const Tensor terms = allocate_structs<kernels::MatchTerms>(op.device(), capacity * kClaims);
-  op.device().launch(kernels::MatchLosses{{capacity * kClaims},
+  const int64_t anchors = rows(predicted);
+  const Tensor terms = allocate_structs<kernels::MatchTerms>(op.device(), anchors);
+  op.device().launch(kernels::MatchLosses{{anchors},
                                           batch,
                                           data<kernels::Match>(assignment.matches),
                                           data(assignment.scales),
@@ -133,6 +135,7 @@ Tensor detection_loss(const std::vector<DetectionLevel>& levels, const BoxLabels
 
   // All the memory that `batch` points to, with the logits first. Detached, it cannot be evicted and so move.
   std::vector<Saved> kept;
+  kept.reserve(predictions.logits.size() + 4);
   for (const Tensor& logits : predictions.logits) kept.emplace_back(logits.detach());
   for (const Tensor& other : {predicted, boxes, classes, offsets}) kept.emplace_back(other.detach());
   op.record(losses, predictions.inputs, [=](const Tensor& dy, Gradients& inputs) {
@@ -146,7 +149,7 @@ Tensor detection_loss(const std::vector<DetectionLevel>& levels, const BoxLabels
       i % 2 == 0 ? clear(target)
                  : compute(target, kernels::Gradient<kernels::Softplus>{}, class_part(factors), kept[i].get());
     }
-    dy.device().launch(kernels::MatchGradients{{capacity * kClaims},
+    dy.device().launch(kernels::MatchGradients{{anchors},
                                                batch,
                                                data<kernels::Match>(assignment.matches),
                                                data(assignment.scales),

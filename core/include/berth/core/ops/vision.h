@@ -5,6 +5,8 @@
 
 namespace berth {
 
+inline constexpr int kDistanceBins = 16;
+
 // A detector's output at one scale. Each cell is an anchor, `stride` pixels from the next.
 struct DetectionLevel {
   Tensor box_logits;    // [N, H, W, 64]: for left, top, right and bottom, a distribution over distances of 0-15 cells.

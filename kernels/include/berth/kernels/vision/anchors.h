@@ -30,6 +30,10 @@ struct AnchorGrids {
   int anchors = 0;  // In one image.
   Level levels[kMaxLevels];
 
+  // `index` counts through the anchors of the whole batch.
+  BERTH_KERNEL Anchor find(int64_t index) const {
+    return find(static_cast<int>(index / anchors), static_cast<int>(index % anchors));
+  }
   BERTH_KERNEL Anchor find(int image, int anchor) const {
     int index = 0;
     while (index + 1 < count && anchor >= levels[index + 1].first_anchor) ++index;
@@ -88,7 +92,7 @@ struct DecodeBoxes : IndexedKernel {
 
   template <class L>
   BERTH_KERNEL void run(int64_t index) const {
-    const Anchor at = grids.find(static_cast<int>(index / grids.anchors), static_cast<int>(index % grids.anchors));
+    const Anchor at = grids.find(index);
     float reach[4];
     for (int side = 0; side < 4; ++side) reach[side] = SideDistribution<L>(logits.boxes[at.level], at.row, side).mean;
     boxes[index] = {(at.x - reach[0]) * at.stride, (at.y - reach[1]) * at.stride, (at.x + reach[2]) * at.stride,

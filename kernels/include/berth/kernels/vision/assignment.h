@@ -1,5 +1,5 @@
-// Task-aligned assignment (Feng et al., 2021), label by label. Each label claims the ten anchors inside it whose
-// predictions fit it best, so memory grows with the number of labels and never with labels times anchors.
+// Task-aligned assignment (Feng et al., 2021). Each label claims the ten anchors inside it whose predictions fit it
+// best, and each anchor then settles the claims on it. Memory grows with labels plus anchors, never with their product.
 #pragma once
 
 #include "berth/kernels/activations.h"
@@ -46,11 +46,9 @@ struct Claims {
   }
 };
 
-// The outcome of one claim. An anchor appears in one match at most.
+// What an anchor is to predict.
 struct Match {
-  int label = -1;  // Negative if the claim came to nothing.
-  int image = 0;
-  int anchor = 0;
+  int label = -1;  // Negative for the background.
   Fit fit;
 };
 
@@ -99,6 +97,28 @@ struct DetectionBatch {
            at.y * at.stride < box.y1;
   }
 
+  // Calls visit(anchor, where it lies) for one of `stripes` interleaved parts of the anchors within a label's reach.
+  template <class Visit>
+  BERTH_KERNEL void for_anchors(int label, int image, int stripe, int stripes, Visit visit) const {
+    const Corners<float> box = reach(label);
+    for (int i = 0; i < grids.count; ++i) {
+      const AnchorGrids::Level& level = grids.levels[i];
+      const int left = cell(box.x0, level.stride, level.width);
+      const int top = cell(box.y0, level.stride, level.height);
+      const int width = cell(box.x1, level.stride, level.width) + 1 - left;
+      const int cells = (cell(box.y1, level.stride, level.height) + 1 - top) * (width > 0 ? width : 0);
+      for (int n = stripe; n < cells; n += stripes) {
+        const int anchor = level.first_anchor + (top + n / width) * level.width + left + n % width;
+        const Anchor at = grids.find(image, anchor);
+        if (holds(box, at)) visit(anchor, at);
+      }
+    }
+  }
+
+  static BERTH_KERNEL int cell(float position, int stride, int cells) {
+    return static_cast<int>(min(max(0.0F, position / static_cast<float>(stride)), static_cast<float>(cells - 1)));
+  }
+
   BERTH_KERNEL Fit fit(int label, int image, int anchor, const Anchor& at) const {
     const float overlap = max(0.0F, complete_iou(boxes[label], predicted[int64_t{image} * grids.anchors + anchor]));
     const float score = Sigmoid::value(load<float>(logits.classes[at.level], at.row, classes[label]));
@@ -112,27 +132,15 @@ struct SearchAnchors : IndexedKernel {
   DetectionBatch batch;
   Claims* found = nullptr;
 
-  static BERTH_KERNEL int cell(float position, int stride, int cells) {
-    return static_cast<int>(min(max(0.0F, position / static_cast<float>(stride)), static_cast<float>(cells - 1)));
-  }
-
   template <class L>
   BERTH_KERNEL void run(int64_t index) const {
     const int label = static_cast<int>(index / kStripes);
     const int image = batch.image_of(label);
     Claims best;
-    for (int i = 0; image >= 0 && batch.has_class(label) && i < batch.grids.count; ++i) {
-      const AnchorGrids::Level& level = batch.grids.levels[i];
-      const Corners<float> reach = batch.reach(label);
-      const int left = cell(reach.x0, level.stride, level.width);
-      const int top = cell(reach.y0, level.stride, level.height);
-      const int width = cell(reach.x1, level.stride, level.width) + 1 - left;
-      const int cells = (cell(reach.y1, level.stride, level.height) + 1 - top) * (width > 0 ? width : 0);
-      for (int n = static_cast<int>(index % kStripes); n < cells; n += kStripes) {
-        const int anchor = level.first_anchor + (top + n / width) * level.width + left + n % width;
-        const Anchor at = batch.grids.find(image, anchor);
-        if (DetectionBatch::holds(reach, at)) best.offer(anchor, batch.fit(label, image, anchor, at).alignment);
-      }
+    if (image >= 0 && batch.has_class(label)) {
+      batch.for_anchors(label, image, static_cast<int>(index % kStripes), kStripes, [&](int anchor, const Anchor& at) {
+        best.offer(anchor, batch.fit(label, image, anchor, at).alignment);
+      });
     }
     found[index] = best;
   }
@@ -154,8 +162,7 @@ struct MergeClaims : IndexedKernel {
   }
 };
 
-// For each claim. An anchor that several labels claim goes to the label that it overlaps most, among all that hold it;
-// the first claimant's match records that.
+// For each anchor. One that several labels claim goes to the label that it overlaps most, among all that hold it.
 struct SettleClaims : IndexedKernel {
   DetectionBatch batch;
   const Claims* claims = nullptr;
@@ -163,25 +170,27 @@ struct SettleClaims : IndexedKernel {
 
   template <class L>
   BERTH_KERNEL void run(int64_t index) const {
-    matches[index] = {};
-    const int label = static_cast<int>(index / kClaims);
-    if (claims[label].alignments[index % kClaims] == 0) return;
-    const int anchor = claims[label].anchors[index % kClaims];
-    const int image = batch.image_of(label);
-    const int begin = batch.first_label(image);
-    const int end = batch.first_label(image + 1);
+    const int image = static_cast<int>(index / batch.grids.anchors);
+    const int anchor = static_cast<int>(index % batch.grids.anchors);
     const Anchor at = batch.grids.find(image, anchor);
-
-    bool contested = false;
-    for (int other = begin; other < end && !contested; ++other) {
-      contested = other != label && DetectionBatch::holds(batch.reach(other), at) && claims[other].has(anchor);
-      if (contested && other < label) return;
+    int begin = batch.first_label(image);
+    int end = batch.first_label(image + 1);
+    int claimants = 0;
+    int claimant = 0;
+    for (int label = begin; label < end && claimants < 2; ++label) {
+      if (!DetectionBatch::holds(batch.reach(label), at) || !claims[label].has(anchor)) continue;
+      ++claimants;
+      claimant = label;
+    }
+    if (claimants < 2) {
+      begin = claimant;
+      end = claimant + claimants;
     }
     Match match;
-    for (int other = contested ? begin : label; other < (contested ? end : label + 1); ++other) {
-      if (!batch.has_class(other) || !DetectionBatch::holds(batch.reach(other), at)) continue;
-      const Fit fit = batch.fit(other, image, anchor, at);
-      if (fit.overlap > match.fit.overlap) match = {other, image, anchor, fit};
+    for (int label = begin; label < end; ++label) {
+      if (!batch.has_class(label) || !DetectionBatch::holds(batch.reach(label), at)) continue;
+      const Fit fit = batch.fit(label, image, anchor, at);
+      if (fit.overlap > match.fit.overlap) match = {label, fit};
     }
     matches[index] = match;
   }
@@ -196,11 +205,13 @@ struct ScaleTargets : IndexedKernel {
   template <class L>
   BERTH_KERNEL void run(int64_t label) const {
     const int image = batch.image_of(static_cast<int>(label));
-    if (image < 0) return;
     Fit best;
-    for (int i = batch.first_label(image) * kClaims, end = batch.first_label(image + 1) * kClaims; i < end; ++i) {
-      if (matches[i].label != label) continue;
-      best = {max(best.overlap, matches[i].fit.overlap), max(best.alignment, matches[i].fit.alignment)};
+    if (image >= 0) {
+      batch.for_anchors(static_cast<int>(label), image, 0, 1, [&](int anchor, const Anchor& /*at*/) {
+        const Match& match = matches[int64_t{image} * batch.grids.anchors + anchor];
+        if (match.label != label) return;
+        best = {max(best.overlap, match.fit.overlap), max(best.alignment, match.fit.alignment)};
+      });
     }
     scales[label] = best.overlap / (best.alignment + 1e-9F);
   }

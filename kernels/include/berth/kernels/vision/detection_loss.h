@@ -26,11 +26,11 @@ struct MatchTarget {
   Dual iou;            // By the predicted corners, in cells.
   float distances[4];  // To the label's sides, within the bins' range.
 
-  BERTH_KERNEL MatchTarget(const DetectionBatch& batch, const Match& match, const float* scales)
-      : at(batch.grids.find(match.image, match.anchor)),
+  BERTH_KERNEL MatchTarget(const DetectionBatch& batch, int64_t index, const Match& match, const float* scales)
+      : at(batch.grids.find(index)),
         class_index(batch.classes[match.label]),
         score(match.fit.alignment * scales[match.label]) {
-    const Corners<float> is = in_cells(batch.predicted[int64_t{match.image} * batch.grids.anchors + match.anchor]);
+    const Corners<float> is = in_cells(batch.predicted[index]);
     const Corners<float> wanted = in_cells(batch.boxes[match.label]);
     iou =
         complete_iou<Dual>({{is.x0, {1, 0, 0, 0}}, {is.y0, {0, 1, 0, 0}}, {is.x1, {0, 0, 1, 0}}, {is.y1, {0, 0, 0, 1}}},
@@ -51,7 +51,7 @@ struct MatchTarget {
   }
 };
 
-// For each claim.
+// For each anchor.
 struct MatchLosses : IndexedKernel {
   DetectionBatch batch;
   const Match* matches = nullptr;
@@ -62,7 +62,7 @@ struct MatchLosses : IndexedKernel {
   BERTH_KERNEL void run(int64_t index) const {
     terms[index] = {};
     if (matches[index].label < 0) return;
-    const MatchTarget target(batch, matches[index], scales);
+    const MatchTarget target(batch, index, matches[index], scales);
     const Matrix& logits = batch.logits.boxes[target.at.level];
     float cross_entropy = 0;
     for (int side = 0; side < 4; ++side) {
@@ -95,7 +95,7 @@ struct WeighLosses : IndexedKernel {
   }
 };
 
-// For each claim: adds to the matched anchor's gradients, those that are given.
+// For each anchor: adds to the matched anchor's gradients, those that are given.
 struct MatchGradients : IndexedKernel {
   DetectionBatch batch;
   const Match* matches = nullptr;
@@ -106,7 +106,7 @@ struct MatchGradients : IndexedKernel {
   template <class L>
   BERTH_KERNEL void run(int64_t index) const {
     if (matches[index].label < 0) return;
-    const MatchTarget target(batch, matches[index], scales);
+    const MatchTarget target(batch, index, matches[index], scales);
     const Anchor& at = target.at;
     if (gradients.classes[at.level].buffer.data != nullptr) {
       store(gradients.classes[at.level], at.row, target.class_index, -target.score * factors->classes, true);
