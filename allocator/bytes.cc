@@ -29,7 +29,10 @@ std::string format_bytes(size_t bytes) {
   constexpr std::array kUnits{"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   double value = static_cast<double>(bytes) / 1024;
   size_t unit = 0;
-  for (; value >= 1023.95; value /= 1024) ++unit;
+  while (value >= 1023.95) {
+    value /= 1024;
+    ++unit;
+  }
   return fmt::format("{:.1f} {}", value, kUnits[unit]);
 }
 

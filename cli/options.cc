@@ -38,6 +38,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 // Spells every argument as --key=value, the one form that is never ambiguous.
 std::vector<std::string> spell_out(const Options& options, const std::vector<std::string>& arguments) {
   std::vector<std::string> names;
+  names.reserve(options.all.size());
   for (const Option& option : options.all) names.push_back(option.name);
   std::vector<std::string> result;
   for (size_t i = 0; i < arguments.size(); ++i) {

@@ -134,6 +134,7 @@ Family& Registry::family(std::string_view type) {
 std::vector<Family*> Registry::families(std::string_view type) {
   if (!type.empty()) return {&family(type)};
   std::vector<Family*> all;
+  all.reserve(families_.size());
   for (Family& one : families_) all.push_back(&one);
   return all;
 }

@@ -23,7 +23,7 @@ Register load_converted(void* data, DType dtype, int64_t index) {
   const Buffer from{data, dtype};
   float values[kRegisterWidth];
   if (is_floating(from.dtype)) {
-    with_lanes(from, index, [&](auto lanes) { Lanes<float>{values} = lanes.template cast<float>(); });
+    with_lanes(from, index, [&](const auto& lanes) { Lanes<float>{values} = lanes.template cast<float>(); });
   } else if (from.dtype == DType::kUInt8) {
     Lanes<float>{values} = Lanes<uint8_t>(static_cast<uint8_t*>(from.data) + index).cast<float>();
   } else {

@@ -7,6 +7,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "berth/allocator/error.h"
 #include "berth/allocator/memory_source.h"
@@ -35,7 +36,7 @@ class TestBackend : public kernels::Backend {
 
   void launch(const kernels::Kernel& kernel, std::span<std::byte> scratch) override {
     const std::lock_guard lock(mutex_);
-    if (launches_to_failure_ > 0 && --launches_to_failure_ == 0) {
+    if (std::exchange(launches_to_failure_, std::max(launches_to_failure_ - 1, 0)) == 1) {
       throw DeviceError(fmt::format("/device:TEST:{}: an injected launch failure", index_));
     }
     ++counts_.launches;
