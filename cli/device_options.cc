@@ -18,6 +18,9 @@ void DeviceOptions::declare(Options& options) {
 }
 
 Device DeviceOptions::open() const {
+  if (memory_fraction_ && !(*memory_fraction_ > 0 && *memory_fraction_ <= 1)) {
+    throw InvalidArgument(fmt::format("memory_fraction is {}, expected above 0 and at most 1", *memory_fraction_));
+  }
   if (threads_) set_num_threads(*threads_);
   const auto limit = memory_limit_ ? std::optional(memory_limit_->count) : std::nullopt;
   // The limit comes first, since it decides which cards have room.

@@ -1,7 +1,5 @@
 #include "berth/detect/estimate.h"
 
-#include <strings.h>
-
 #include "berth/allocator/allocator.h"
 #include "berth/detect/step.h"
 #include "berth/detect/train_options.h"
@@ -20,16 +18,13 @@ class Estimate final : public Command {
     options.add("batch", batch_, "Images in a step");
     options.add("amp", amp_, "Compute in 16 bits where that is faster");
     options.add("nc", classes_, "The number of classes; by default the weights file's, or 80");
-    options.add("optimizer", optimizer_, "SGD or AdamW");
+    options.add("optimizer", optimizer_, "SGD, as in berth bench, or AdamW, which short runs choose and takes more");
     device_.declare(options);
   }
 
   Report run() override {
     detect::require_range("batch", batch_, 1, detect::kMaxBatch);
-    const bool adam = strcasecmp(optimizer_.c_str(), "AdamW") == 0;
-    if (!adam && strcasecmp(optimizer_.c_str(), "SGD") != 0) {
-      throw InvalidArgument(fmt::format("optimizer is '{}', expected SGD or AdamW", optimizer_));
-    }
+    const bool adam = detect::parse_optimizer(optimizer_) != "SGD";
     const Device device = device_.open();
     const DeviceScope on(device);
     detect::StepShape shape{model_, classes_.value_or(80), imgsz_, detect::compute_dtype(amp_), adam};
@@ -43,8 +38,8 @@ class Estimate final : public Command {
     const size_t peak = estimator.peak_bytes(batch_);
     const size_t limit = device.allocator().stats().limit;
     const int most = estimator.max_batch(limit, detect::kMaxBatch);
-    return {fmt::format("{} at {} pixels, batch {}: {} at the peak\n{} fits in {} without recomputing\n",
-                        shape.architecture, imgsz_, batch_, format_bytes(peak),
+    return {fmt::format("{} at {} pixels, batch {}, with {}: {} at the peak\n{} fits in {} without recomputing\n",
+                        shape.architecture, estimator.shape().imgsz, batch_, adam ? "AdamW" : "SGD", format_bytes(peak),
                         most > 0 ? fmt::format("A batch of up to {}", most) : "No batch", format_bytes(limit)),
             {{"peak_bytes", peak}, {"max_batch", most}, {"limit_bytes", limit}, {"device", device.name()}}};
   }

@@ -22,6 +22,7 @@ Device InferenceOptions::open() const {
         "expected model= to name trained weights, such as runs/detect/train/weights/best.safetensors");
   }
   detect::require_range("batch", batch, 1, detect::kMaxBatch);
+  detect::require_range("workers", workers, 0, 512);
   detect::require_range("conf", nms.conf, 0, 1);
   detect::require_range("iou", nms.iou, 0, 1);
   detect::require_range("max_det", nms.max_det, 1, detect::kMaxNmsCandidates);

@@ -12,7 +12,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A JPEG for each image, under its own stem. Images that share a stem are numbered.
+// A JPEG for each image, under its own stem. Images that share a stem are numbered. None is itself a source.
 std::vector<fs::path> picture_paths(const std::vector<detect::LabelledImage>& images, const fs::path& folder) {
   std::vector<fs::path> paths;
   std::set<std::string> taken;
@@ -22,6 +22,13 @@ std::vector<fs::path> picture_paths(const std::vector<detect::LabelledImage>& im
     std::string name = stem;
     while (!taken.insert(name).second) name = fmt::format("{}-{}", stem, ++repeats[stem] + 1);
     paths.push_back(folder / (name + ".jpg"));
+  }
+  std::set<fs::path> sources;
+  for (const detect::LabelledImage& image : images) sources.insert(fs::weakly_canonical(image.path));
+  for (const fs::path& path : paths) {
+    if (!sources.contains(fs::weakly_canonical(path))) continue;
+    throw FileError(fmt::format(
+        "{} is one of the source images, and would be drawn over; choose another project= or name=", path.string()));
   }
   return paths;
 }
@@ -67,6 +74,9 @@ class Predict final : public Command {
     const detect::EvaluationData data = inference_.batches(std::move(source.images), model);
     const std::vector<detect::LabelledImage>& images = data.images();
 
+    const fs::path folder = save_ ? output_.make_folder(exist_ok_) : fs::path();
+    const std::vector<fs::path> pictures = save_ ? picture_paths(images, folder) : std::vector<fs::path>();
+
     std::vector<std::vector<detect::Detection>> found(images.size());
     Progress progress;
     int64_t done = 0;
@@ -87,12 +97,7 @@ class Predict final : public Command {
     }
     if (!save_) return report;
 
-    const fs::path folder = output_.make_folder(exist_ok_);
-    const std::vector<fs::path> pictures = picture_paths(images, folder);
     const auto draw = [&](int64_t i) {
-      if (std::error_code absent; fs::equivalent(images[i].path, pictures[i], absent)) {
-        throw FileError(fmt::format("{} would be drawn over; choose another project= or name=", pictures[i].string()));
-      }
       detect::Image picture = detect::read_image(images[i].path);
       draw_detections(picture, found[i], classes);
       write_image(pictures[i], picture);

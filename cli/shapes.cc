@@ -1,5 +1,6 @@
 #include "berth/detect/shapes.h"
 
+#include "berth/detect/train_options.h"
 #include "command.h"
 #include "output_options.h"
 
@@ -17,6 +18,7 @@ class Shapes final : public Command {
   }
 
   Report run() override {
+    detect::require_range("imgsz", shapes_.imgsz, 32, 4096);
     const std::string data = write_shapes_dataset(output_.make_folder(), shapes_);
     return {data + "\n", {{"data", data}}};
   }

@@ -18,7 +18,7 @@ void announce(const detect::TrainingPlan& plan) {
     fmt::print(stderr, "           {} starts from scratch, as the number of classes differs\n", name);
   }
   fmt::print(stderr, "data       {} train and {} val images, {} classes, at {} pixels\n", plan.train_images,
-             plan.val_images, plan.classes.size(), options.imgsz);
+             plan.val_images, plan.classes.size(), *options.imgsz);
   announce_findings(plan.findings);
   fmt::print(stderr, "schedule   {} epochs, {} batches of {}, {} from a rate of {:.4g}\n", plan.epochs, plan.batches,
              options.batch, options.optimizer, *options.lr0);

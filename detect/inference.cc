@@ -2,6 +2,7 @@
 
 #include "berth/core/ops/layout.h"
 #include "berth/detect/step.h"
+#include "berth/placement/log.h"
 
 namespace berth::detect {
 
@@ -25,7 +26,9 @@ Scores validate(const Detector& detector, const EvaluationData& data, const Infe
   predict(detector, data, options, [&](int64_t image, const std::vector<Detection>& detections) {
     evaluator.add(image, detections, data.images()[image].labels);
   });
-  return evaluator.scores();
+  Scores scores = evaluator.scores();
+  if (scores.all.boxes == 0) log_once(LogLevel::kWarning, "the images to score have no boxes, so every score is 0");
+  return scores;
 }
 
 }  // namespace berth::detect

@@ -41,13 +41,13 @@ std::unique_ptr<Detector> starting_detector(const Model& start, Dataset& dataset
 }
 
 // The largest batch up to `most` that trains without recomputing, even if every mosaic is of the densest image.
-// Validation takes less, but for its copy of the weights.
+// Validation takes less.
 int batch_that_fits(const TrainingPlan& plan, int64_t densest, int most) {
   const Device device = current_device();
-  const MemoryEstimator estimator(device, {plan.architecture, static_cast<int>(plan.classes.size()), plan.options.imgsz,
-                                           plan.dtype, true, 4 * densest});
-  const size_t limit = device.allocator().stats().limit;
-  return estimator.max_batch(limit - std::min<size_t>(limit, plan.parameters * sizeof(float)), most);
+  const bool adam = parse_optimizer(plan.options.optimizer) != "SGD";
+  const MemoryEstimator estimator(device, {plan.architecture, static_cast<int>(plan.classes.size()),
+                                           *plan.options.imgsz, plan.dtype, adam, 4 * densest});
+  return estimator.max_batch(device.allocator().stats().limit, most);
 }
 
 // The batches of a run, epoch by epoch.
@@ -115,14 +115,12 @@ class Loop {
     // Loss scaling finds its scale by skipping steps, at most this many in a row.
     constexpr int kMostSkipped = 24;
     const UpdateState now = optimizer_.state();
-    const int skipped = now.skipped_steps - state_.skipped_steps;
-    skipped_in_a_row_ = now.steps > state_.steps ? 0 : skipped_in_a_row_ + skipped;
-    state_ = now;
-    if (skipped_in_a_row_ > kMostSkipped) {
+    const int skipped = now.skipped_steps - std::exchange(skipped_steps_, now.skipped_steps);
+    if (now.skipped_in_a_row > kMostSkipped) {
       throw Error(
           fmt::format("training diverged: by epoch {}, the gradients of {} updates in a row were not finite. "
                       "Try a lower lr0, or amp=false",
-                      epoch, skipped_in_a_row_));
+                      epoch, now.skipped_in_a_row));
     }
     if (skipped > 0 && dtype_ != DType::kFloat16) {
       log(LogLevel::kWarning,
@@ -139,43 +137,19 @@ class Loop {
   int64_t done_ = 0;
   int64_t accumulated_ = 0;
   bool has_stepped_ = false;
-  UpdateState state_;
-  int skipped_in_a_row_ = 0;
+  int skipped_steps_ = 0;
 };
 
-}  // namespace
-
-TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callbacks) {
-  check(options);
-  TrainingPlan plan{.options = options, .dtype = compute_dtype(options.amp)};
-  Model start = weights_of(options.model);
-  Dataset dataset = read_dataset(options.data, {.splits = {Split::kTrain, Split::kVal}, .strict = options.strict});
-  const std::unique_ptr<Detector> detector = starting_detector(std::exchange(start, {}), dataset, plan);
-  const int imgsz = plan.options.imgsz = usable_imgsz(*detector, options.imgsz);
-
-  plan.classes = dataset.classes;
-  plan.findings = dataset.findings;
-  plan.train_images = std::ssize(dataset.images(Split::kTrain));
-  plan.val_images = std::ssize(dataset.images(Split::kVal));
-  int64_t densest = 0;
-  for (const LabelledImage& image : dataset.images(Split::kTrain))
-    densest = std::max(densest, std::ssize(image.labels));
-  if (options.batch == kAutoBatch) {
-    const int most = static_cast<int>(std::min<int64_t>(options.nbs, plan.train_images));
-    plan.options.batch = std::max(batch_that_fits(plan, densest, most), 1);
-  }
-  const Recipe recipe(plan.options, plan.train_images, detector->class_count());
-  plan.options = recipe.options();
-  plan.epochs = recipe.epochs();
-  plan.batches = recipe.batches();
-
-  const Model averaged{make_detector(plan.architecture, detector->class_count()), plan.classes, imgsz};
-  averaged.detector->set_training(false);
+// Carries out a plan that lacks only its folder.
+TrainingResult run(TrainingPlan plan, const Recipe& recipe, const Model& model, Dataset dataset,
+                   const TrainingCallbacks& callbacks) {
+  const TrainOptions& options = recipe.options();
+  Detector& detector = *model.detector;
   const EvaluationData val(
       std::move(dataset.images(Split::kVal)),
-      {.imgsz = imgsz, .batch_size = plan.options.batch, .stride = detector->stride(), .margin = kValidationMargin});
-  Loop loop(recipe, *detector,
-            TrainingData(std::move(dataset.images(Split::kTrain)), {.imgsz = imgsz, .augment = options.augment}),
+      {.imgsz = *model.imgsz, .batch_size = options.batch, .stride = detector.stride(), .margin = kValidationMargin});
+  Loop loop(recipe, detector,
+            TrainingData(std::move(dataset.images(Split::kTrain)), {.imgsz = *model.imgsz, .augment = options.augment}),
             plan.dtype);
 
   plan.folder = make_run_folder(options.project, options.name, options.exist_ok);
@@ -184,28 +158,62 @@ TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callb
   if (callbacks.on_start) callbacks.on_start(plan);
 
   TrainingResult result{plan.folder};
-  for (int epoch = 0; epoch < plan.epochs; ++epoch) try {
-      EpochResult outcome{loop.run_epoch(epoch, callbacks.on_progress)};
-      averaged.detector->load_state_dict(loop.optimizer().averaged_state_dict());
-      save_model(weights / "last.safetensors", averaged);
-      outcome.scores = validate(*averaged.detector, val,
-                                {.nms = kValidationNms, .dtype = plan.dtype, .workers = *plan.options.workers});
-      outcome.progress.seconds = loop.seconds();
-      outcome.is_best = outcome.scores.all.map50_95 >= result.best.scores.all.map50_95;
-      if (outcome.is_best) {
-        save_model(weights / "best.safetensors", averaged);
-        result.best = outcome;
-      }
-      record_epoch(plan.folder, outcome, loop.optimizer());
-      if (callbacks.on_epoch) callbacks.on_epoch(outcome);
-    } catch (const OutOfMemory& error) {
-      const int fits = batch_that_fits(plan, densest, plan.options.batch);
-      if (fits == plan.options.batch) throw;  // The limit is not the cause.
-      throw OutOfMemory(fmt::format("{}\n  {}", error.what(),
-                                    fits > 0 ? fmt::format("batch={} fits.", fits)
-                                             : "No batch fits without recomputing; use a smaller imgsz or model."));
+  for (int epoch = 0; epoch < plan.epochs; ++epoch) {
+    detector.set_training(true);
+    EpochResult outcome{loop.run_epoch(epoch, callbacks.on_progress)};
+    detector.set_training(false);
+    loop.optimizer().swap_average();
+    save_model(weights / "last.safetensors", model);
+    outcome.scores = validate(detector, val, {.nms = kValidationNms, .dtype = plan.dtype, .workers = *options.workers});
+    outcome.progress.seconds = loop.seconds();
+    outcome.is_best = outcome.scores.all.map50_95 >= result.best.scores.all.map50_95;
+    if (outcome.is_best) {
+      save_model(weights / "best.safetensors", model);
+      result.best = outcome;
     }
+    loop.optimizer().swap_average();
+    record_epoch(plan.folder, outcome, loop.optimizer());
+    if (callbacks.on_epoch) callbacks.on_epoch(outcome);
+  }
   return result;
+}
+
+}  // namespace
+
+TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callbacks) {
+  check(options);
+  TrainingPlan plan{.options = options, .dtype = compute_dtype(options.amp)};
+  Model model = weights_of(options.model);
+  Dataset dataset = read_dataset(options.data, {.splits = {Split::kTrain, Split::kVal}, .strict = options.strict});
+  model.detector = starting_detector(model, dataset, plan);
+  plan.options.imgsz = model.imgsz = usable_imgsz(*model.detector, options.imgsz.value_or(model.imgsz.value_or(640)));
+  plan.classes = model.classes = dataset.classes;
+  plan.findings = dataset.findings;
+  plan.train_images = std::ssize(dataset.images(Split::kTrain));
+  plan.val_images = std::ssize(dataset.images(Split::kVal));
+
+  int64_t densest = 0;
+  for (const LabelledImage& image : dataset.images(Split::kTrain)) {
+    densest = std::max(densest, std::ssize(image.labels));
+  }
+  if (options.batch == kAutoBatch) {
+    const int most = static_cast<int>(std::min<int64_t>(options.nbs, plan.train_images));
+    plan.options.batch = std::max(batch_that_fits(plan, densest, most), 1);
+  }
+  const Recipe recipe(plan.options, plan.train_images, model.detector->class_count());
+  plan.options = recipe.options();
+  plan.epochs = recipe.epochs();
+  plan.batches = recipe.batches();
+
+  try {
+    return run(plan, recipe, model, std::move(dataset), callbacks);
+  } catch (const OutOfMemory& error) {
+    const int fits = batch_that_fits(plan, densest, plan.options.batch);
+    if (fits == plan.options.batch) throw;  // The limit is not the cause.
+    throw OutOfMemory(fmt::format("{}\n  {}", error.what(),
+                                  fits > 0 ? fmt::format("batch={} fits.", fits)
+                                           : "No batch fits without recomputing; use a smaller imgsz or model."));
+  }
 }
 
 }  // namespace berth::detect

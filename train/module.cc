@@ -66,6 +66,9 @@ std::vector<std::string> Module::load_state_dict(const StateDict& state, bool st
 }
 
 Parameter Module::add_parameter(const std::string& name, Role role, const Tensor& initial, const Shape& file_axes) {
+  for (const Parameter& sibling : parameters_) {
+    if (sibling.name == name) throw InvalidArgument(fmt::format("add_parameter: the module already has a {}", name));
+  }
   const auto own_copy = [&initial] {
     Tensor value = zeros(initial.shape(), MemoryUse::kParameters);
     value.copy_from(initial);

@@ -109,15 +109,15 @@ void Optimizer::accumulate() const { statistics_.pending.copy_from(statistics_.s
 
 void Optimizer::step() const {
   for (const auto& [parameter, row] : entries_) {
-    if (row < 0 || parameter.value.numel() == 0) continue;
     const Tensor gradient = parameter.value.grad();
-    const bool ours = parameter.role == Role::kStatistic
+    const bool ours = row < 0 ? !parameter.value.requires_grad()
+                      : parameter.role == Role::kStatistic
                           ? overlap(parameter.value, statistics_.committed)
                           : gradient.defined() && overlap(gradient, parameters_.gradients);
-    if (ours) continue;
-    throw InvalidArgument(
-        fmt::format("step: {} was frozen or given to another optimizer after this one was made; make a new optimizer",
-                    parameter.name));
+    if (ours || parameter.value.numel() == 0) continue;
+    throw InvalidArgument(fmt::format(
+        "step: {} was frozen, unfrozen or given to another optimizer after this one was made; make a new optimizer",
+        parameter.name));
   }
   apply_update(rule_, settings_, parameters_, statistics_, state_);
 }
@@ -136,14 +136,17 @@ void Optimizer::set_momentum(double momentum) {
 
 Tensor Optimizer::loss_scale() const { return reshape(slice(state_, 0, 0, 1), {}); }
 
-StateDict Optimizer::averaged_state_dict() const {
-  if (!parameters_.average.defined()) throw InvalidArgument("averaged_state_dict: the optimizer's ema_decay is 0");
-  StateDict state;
-  for (const auto& [parameter, row] : entries_) {
-    const Tensor& flat = parameter.role == Role::kStatistic ? statistics_.average : parameters_.average;
-    state[parameter.name] = parameter.as_stored(row < 0 ? parameter.value : part(flat, row, parameter.value));
+void Optimizer::swap_average() const {
+  if (!parameters_.average.defined()) throw InvalidArgument("swap_average: the optimizer's ema_decay is 0");
+  const DeviceScope on(state_.device());
+  const Tensor spare = empty({std::max(parameters_.values.size(0), statistics_.committed.size(0)), kFlatRow});
+  for (const auto& [live, average] :
+       {std::pair(parameters_.values, parameters_.average), {statistics_.committed, statistics_.average}}) {
+    const Tensor held = slice(spare, 0, 0, live.size(0));
+    held.copy_from(live);
+    live.copy_from(average);
+    average.copy_from(held);
   }
-  return state;
 }
 
 Sgd::Sgd(const std::vector<Parameter>& parameters, const SgdOptions& options)

@@ -22,7 +22,7 @@ class Command : public ::testing::Test {
   Outcome run(const std::string& arguments) const {
     const std::string program = std::filesystem::read_symlink("/proc/self/exe").parent_path() / "berth";
     const std::string line = "cd '" + folder_.path().string() + "' && '" + program + "' " + arguments + " >out 2>err";
-    const int status = std::system(line.c_str());
+    const int status = std::system(line.c_str());  // NOLINT(bugprone-command-processor): as a script would.
     return {WEXITSTATUS(status), test::contents_of(folder_.path() / "out"), test::contents_of(folder_.path() / "err")};
   }
 
@@ -74,6 +74,7 @@ TEST_F(Command, TrainsScoresAndPredicts) {
     }
   }
   EXPECT_GT(matched, labels / 2);
+  expect_failure("predict source=runs/detect/predict exist_ok=true " + model, 2, "would be drawn over");
 }
 
 TEST_F(Command, TrainsOnRealImages) {
@@ -150,7 +151,7 @@ TEST_F(Command, ExplainsMistakesAndLeavesNoFolder) {
   expect_failure("predict source=. model=cut.safetensors", 2, "cut.safetensors");
   EXPECT_FALSE(std::filesystem::exists(folder_.path() / "runs"));
   EXPECT_EQ(nlohmann::json::parse(run("train --json").out)["exit_code"], 2);
-  EXPECT_THAT(run("train --help").out, HasSubstr("imgsz=640"));
+  EXPECT_THAT(run("train --help").out, HasSubstr("batch=16"));
 }
 
 TEST_F(Command, ReplaysATrace) {

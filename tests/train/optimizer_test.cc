@@ -99,27 +99,37 @@ TEST_F(Training, StatisticsCountEachBatchOnceAndChangeOnlyWithTheStep) {
   EXPECT_EQ(running_mean(), 3);
   optimizer.step();
   EXPECT_EQ(running_mean(), 3);
+  net_.block.norm(full({2, 3}, INFINITY));
+  optimizer.step();
+  EXPECT_EQ(running_mean(), 3);
 }
 
 TEST_F(Training, ANonFiniteStepChangesNothing) {
   const optim::AdamW optimizer(net_.parameters(), {.step = {.ema_decay = 0.5}});
+  const auto averages = [&] {
+    optimizer.swap_average();
+    Values result = values(net_.state_dict());
+    optimizer.swap_average();
+    return result;
+  };
   const Values before = values(net_.state_dict());
   net_.loss(x_).backward();
   optimizer.accumulate();
   net_.loss(x_ * INFINITY).backward();
   optimizer.step();
   EXPECT_EQ(values(net_.state_dict()), before);
-  EXPECT_EQ(values(optimizer.averaged_state_dict()), before);
+  EXPECT_EQ(averages(), before);
   EXPECT_EQ(optimizer.state().skipped_steps, 1);
 
   optimizer.zero_grad();
   net_.loss(x_).backward();
   optimizer.step();
   const Values after = values(net_.state_dict());
-  for (const auto& [name, average] : values(optimizer.averaged_state_dict())) {
+  for (const auto& [name, average] : averages()) {
     EXPECT_NEAR(average[0], (before.at(name)[0] + after.at(name)[0]) / 2, 1e-6) << name;
   }
   EXPECT_NE(after, before);
+  EXPECT_EQ(values(net_.state_dict()), after);
 }
 
 TEST_F(Training, SixteenBitWeightsFollowTheMasterCopy) {
@@ -162,6 +172,10 @@ TEST_F(Training, RefusesWhatWouldSilentlyNotTrain) {
   const optim::Sgd first(net_.parameters(), {});
   const optim::Sgd second(net_.head.parameters(), {});
   EXPECT_ERROR(InvalidArgument, first.step(), "head.weight", "another optimizer");
+  const Tensor bias = net_.head.parameters()[1].value.set_requires_grad(false);
+  const optim::Sgd without_bias(net_.parameters(), {});
+  bias.set_requires_grad();
+  EXPECT_ERROR(InvalidArgument, without_bias.step(), "head.bias", "unfrozen");
   EXPECT_ERROR(InvalidArgument, optim::Sgd({}, {}), "no parameters");
   EXPECT_ERROR(InvalidArgument, optim::Sgd(net_.parameters(), {.lr = -1}), "lr is -1");
 }

@@ -55,7 +55,9 @@ class Training {
   std::map<std::string, std::vector<float>> values() const {
     std::map<std::string, std::vector<float>> all;
     for (const auto& [name, tensor] : network_.state_dict()) all[name] = tensor.to_vector();
-    for (const auto& [name, tensor] : optimizer_.averaged_state_dict()) all["average " + name] = tensor.to_vector();
+    optimizer_.swap_average();
+    for (const auto& [name, tensor] : network_.state_dict()) all["average " + name] = tensor.to_vector();
+    optimizer_.swap_average();
     return all;
   }
 

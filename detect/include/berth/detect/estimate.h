@@ -20,6 +20,9 @@ class MemoryEstimator {
  public:
   MemoryEstimator(const Device& device, const StepShape& shape);
 
+  // With the image size that the detector would use.
+  const StepShape& shape() const { return shape_; }
+
   // The peak that the device's pool would reserve with no limit, and what the process holds there beside it.
   size_t peak_bytes(int batch) const;
   // The largest batch up to `most` whose peak is within `limit`, and so needs no recomputing. Zero if there is none.

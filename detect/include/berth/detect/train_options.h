@@ -14,7 +14,7 @@ struct TrainOptions {
   std::string model = "yolov8n";
   std::optional<int> epochs;
   std::optional<int64_t> steps;
-  int imgsz = 640;
+  std::optional<int> imgsz;
   int batch = 16;
   uint64_t seed = 0;
   bool amp = true;
@@ -47,7 +47,7 @@ void for_each_option(Options& o, const Visit& visit) {
   visit("model", o.model, "yolov8n, s, m, l or x to start from scratch, or a weights file");
   visit("epochs", o.epochs, "Passes over the data; 100 unless steps is given");
   visit("steps", o.steps, "Batches to train on, in place of epochs");
-  visit("imgsz", o.imgsz, "The side of the training images, in pixels");
+  visit("imgsz", o.imgsz, "The side of the training images, in pixels; the weights file's, or 640");
   visit("batch", o.batch, "Images in a batch; auto or -1 takes the most that fit, up to nbs");
   visit("seed", o.seed, "Decides the first weights, the order and the augmentation");
   visit("amp", o.amp, "Compute in 16 bits where that is faster");
@@ -86,6 +86,9 @@ inline constexpr int kAutoBatch = -1;
 // These throw InvalidArgument for an option that is out of range.
 void check(const TrainOptions& options);
 void require_range(std::string_view name, double value, double low, double high);
+
+// Gives "auto", "SGD" or "AdamW", from any letter case.
+std::string_view parse_optimizer(const std::string& name);
 
 // Half the available cores, up to 8.
 int default_workers();

@@ -36,6 +36,7 @@ struct UpdateState {
   int32_t steps = 0;
   int32_t skipped_steps = 0;  // Those whose gradient was not finite.
   int32_t steps_at_this_scale = 0;
+  int32_t skipped_in_a_row = 0;
 };
 
 namespace kernels {
@@ -75,6 +76,7 @@ struct PlanStep : IndexedKernel {
     plan->apply = norm < INFINITY;
     plan->gradient_factor = clip / state->loss_scale;
     ++(plan->apply ? state->steps : state->skipped_steps);
+    state->skipped_in_a_row = plan->apply ? 0 : state->skipped_in_a_row + 1;
 
     const auto steps = static_cast<double>(state->steps);
     for (int group = 0; group < kMaxParameterGroups; ++group) {
@@ -144,7 +146,7 @@ struct UpdateParameters : MapKernel {
   }
 };
 
-// Makes the staged statistics the committed ones, or forgets them if the step is skipped.
+// Makes the staged statistics the committed ones, or forgets them if the step is skipped or they are not finite.
 struct CommitStatistics : MapKernel {
   const StepPlan* plan = nullptr;
   float* committed = nullptr;
@@ -155,7 +157,8 @@ struct CommitStatistics : MapKernel {
   template <class L>
   BERTH_KERNEL void map(int64_t row, int64_t col) const {
     const int64_t at = row * kFlatRow + col;
-    const L value = load<L>(plan->apply ? staged : committed, at);
+    const L next = load<L>(plan->apply ? staged : committed, at);
+    const L value = if_greater(L(INFINITY), abs(next), next, load<L>(committed, at));
     store(committed, at, value);
     store(pending, at, value);
     store(staged, at, value);

@@ -49,7 +49,7 @@ class Module {
   void set_training(bool training);
   bool training() const { return training_; }
 
-  // Views of the live values.
+  // Views of the live values, for reading.
   StateDict state_dict() const;
   // Copies in every tensor whose name and shape match, from any device and dtype. Returns the names of this module's
   // tensors that had no match. If `strict`, having any is an InvalidArgument, and nothing is changed.

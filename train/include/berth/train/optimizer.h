@@ -56,8 +56,9 @@ class Optimizer {
   Tensor loss_scale() const;
   // Waits for the device.
   UpdateState state() const { return read_update_state(state_); }
-  // Views of the moving averages, and of the values that the optimizer does not change.
-  StateDict averaged_state_dict() const;
+  // Exchanges the model's values with their moving averages: once to evaluate or save those, and again to go on. The
+  // averages start from the values that the model had when the optimizer was made.
+  void swap_average() const;
 
  protected:
   Optimizer(const std::vector<Parameter>& parameters, UpdateRule rule, const GroupSettings& group,
