@@ -9,10 +9,17 @@
 
 namespace berth {
 
-// Lets a message show a shape or a dtype, and a tensor as both.
-template <class T>
-concept Described = std::same_as<T, Shape> || std::same_as<T, DType> || std::same_as<T, Tensor>;
+// Its dtype and shape.
 std::string to_string(const Tensor& x);
+
+// Lets a message show a value by its to_string().
+struct ByToString {
+  static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
+  template <class T, class Context>
+  auto format(const T& value, Context& context) const {
+    return fmt::format_to(context.out(), "{}", to_string(value));
+  }
+};
 
 // The name in error messages, and the type in the placement log.
 struct OpName {
@@ -72,10 +79,9 @@ class Op {
 
 }  // namespace berth
 
-template <berth::Described T>
-struct fmt::formatter<T> : fmt::formatter<std::string_view> {
-  template <class Context>
-  auto format(const T& value, Context& context) const {
-    return fmt::format_to(context.out(), "{}", berth::to_string(value));
-  }
-};
+template <>
+struct fmt::formatter<berth::Shape> : berth::ByToString {};
+template <>
+struct fmt::formatter<berth::DType> : berth::ByToString {};
+template <>
+struct fmt::formatter<berth::Tensor> : berth::ByToString {};
