@@ -8,6 +8,8 @@
 #include "berth/placement/scope.h"
 #include "command.h"
 #include "device_options.h"
+#include "output_options.h"
+#include "profile_report.h"
 
 namespace berth::cli {
 namespace {
@@ -44,6 +46,8 @@ class Bench final : public Command {
     options.add("batch", batch_, "Images in a step");
     options.add("amp", amp_, "Compute in 16 bits where that is faster");
     options.add("steps", steps_, "Steps to time, after three that warm up");
+    options.add("profile", profile_, "Then time each op over as many steps, and write trace.json and profile.txt");
+    output_.declare(options);
     device_.declare(options);
   }
 
@@ -62,30 +66,47 @@ class Bench final : public Command {
                                {.lr = 1e-4, .momentum = 0.937, .nesterov = true, .step = detect::step_options(dtype)});
     const detect::TrainingBatch batch = random_batch(batch_, imgsz, detector->class_count());
 
-    std::vector<double> times;
-    for (int step = -3; step < steps_; ++step) {
-      const auto start = std::chrono::steady_clock::now();
+    const auto take_step = [&] {
       accumulate_gradients(*detector, optimizer, upload(batch, dtype));
       optimizer.step();
       optimizer.zero_grad();
+    };
+    std::vector<double> times;
+    for (int step = -3; step < steps_; ++step) {
+      const auto start = std::chrono::steady_clock::now();
+      take_step();
       device.synchronize();
       if (step >= 0) times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
     std::sort(times.begin(), times.end());
     const double median = (times[(steps_ - 1) / 2] + times[steps_ / 2]) / 2;
     const size_t peak = get_memory_info(device).peak_reserved;
-    return {fmt::format("{} at {} pixels, batch {}: {:.2f} images/s, {:.1f} ms a step (median of {}), {} reserved\n",
-                        detector->architecture(), imgsz, batch_, batch_ / median, median * 1000, steps_,
-                        format_bytes(peak)),
-            {{"images_per_s", batch_ / median},
-             {"best_images_per_s", batch_ / times[0]},
-             {"peak_reserved_bytes", peak},
-             {"model", detector->architecture()},
-             {"imgsz", imgsz},
-             {"batch", batch_},
-             {"dtype", to_string(dtype)},
-             {"threads", num_threads()},
-             {"device", device.name()}}};
+    Report report{
+        fmt::format("{} at {} pixels, batch {}: {:.2f} images/s, {:.1f} ms a step (median of {}), {} reserved\n",
+                    detector->architecture(), imgsz, batch_, batch_ / median, median * 1000, steps_,
+                    format_bytes(peak)),
+        {{"images_per_s", batch_ / median},
+         {"best_images_per_s", batch_ / times[0]},
+         {"peak_reserved_bytes", peak},
+         {"model", detector->architecture()},
+         {"imgsz", imgsz},
+         {"batch", batch_},
+         {"dtype", to_string(dtype)},
+         {"threads", num_threads()},
+         {"device", device.name()}}};
+    if (!profile_) return report;
+
+    const std::filesystem::path folder = output_.make_folder();
+    Profiler profiler;
+    for (int step = 0; step < steps_; ++step) {
+      take_step();
+      profiler.step();
+    }
+    const Profile profile = profiler.stop();
+    profile.save(folder);
+    report.text += profile_summary(profile, folder) + '\n';
+    report.json["profile"] = profile_files(folder);
+    return report;
   }
 
  private:
@@ -94,6 +115,8 @@ class Bench final : public Command {
   int batch_ = 16;
   bool amp_ = true;
   int steps_ = 5;
+  bool profile_ = false;
+  OutputOptions output_{"runs/detect", "bench"};
   DeviceOptions device_;
 };
 

@@ -15,9 +15,10 @@ void DeviceOptions::declare(Options& options) {
   options.add("allow_growth", allow_growth_, "Take memory as it is needed, the default, or the whole limit at once");
   options.add("allow_soft_placement", allow_soft_placement_, "Let the CPU stand in for an unusable device");
   options.add("log_device_placement", log_device_placement_, "Log where each kind of op runs");
+  options.add("placement_log", placement_log_file_, "A new file for the same with reasons and copies, as JSON Lines");
 }
 
-Device DeviceOptions::open() const {
+Device DeviceOptions::open() {
   if (memory_fraction_ && !(*memory_fraction_ > 0 && *memory_fraction_ <= 1)) {
     throw InvalidArgument(fmt::format("memory_fraction is {}, expected above 0 and at most 1", *memory_fraction_));
   }
@@ -35,6 +36,7 @@ Device DeviceOptions::open() const {
   fmt::print(stderr, "device     {} ({}{}), because {}\n", device.name(), device.label(), is_cpu ? threads : "",
              reason);
   fmt::print(stderr, "memory     at most {}\n", format_bytes(device.allocator().stats().limit));
+  if (placement_log_file_) placement_log_.emplace(std::filesystem::path(*placement_log_file_));
   return device;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "berth/placement/device.h"
+#include "berth/placement/placement_log.h"
 #include "options.h"
 
 namespace berth::cli {
@@ -10,7 +11,7 @@ class DeviceOptions {
  public:
   void declare(Options& options);
   // Applies them, and says on standard error which device that gave and why.
-  Device open() const;
+  Device open();
 
  private:
   std::string device_ = "auto";
@@ -20,6 +21,8 @@ class DeviceOptions {
   std::optional<bool> allow_growth_;
   std::optional<bool> allow_soft_placement_;
   std::optional<bool> log_device_placement_;
+  std::optional<std::string> placement_log_file_;
+  std::optional<PlacementLog> placement_log_;
 };
 
 // Says on standard error what is computed in, and why if `amp` made no difference.

@@ -16,7 +16,7 @@ void InferenceOptions::declare(Options& options) {
   device.declare(options);
 }
 
-Device InferenceOptions::open() const {
+Device InferenceOptions::open() {
   if (model.empty() || detect::is_architecture(model)) {
     throw InvalidArgument(
         "expected model= to name trained weights, such as runs/detect/train/weights/best.safetensors");

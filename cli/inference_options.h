@@ -10,7 +10,7 @@ namespace berth::cli {
 struct InferenceOptions {
   void declare(Options& options);
   // Checks the options, and opens the device.
-  Device open() const;
+  Device open();
   // Onto the current device. The result's imgsz is the one to use.
   detect::Model load() const;
   // For a single pass over the images.

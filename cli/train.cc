@@ -3,6 +3,7 @@
 #include "berth/placement/devices.h"
 #include "berth/placement/scope.h"
 #include "device_options.h"
+#include "profile_report.h"
 #include "progress.h"
 #include "scores.h"
 
@@ -32,6 +33,24 @@ std::string status(const detect::TrainingProgress& now, int epochs, const Device
                      now.images_per_s, format_duration(now.seconds_left));
 }
 
+// The losses and speed are the training batches', as are the three shares of time.
+std::string epoch_line(const detect::EpochResult& epoch, int epochs, const Device& device) {
+  static constexpr const char* kColumns =
+      "{:>9} {:>6} {:>10} {:>7} {:>7} {:>7} {:>7} {:>9} {:>8} {:>6} {:>5} {:>8} {:>8}";
+  const auto fixed = [](double value, int digits = 3) { return fmt::format("{:.{}f}", value, digits); };
+  const auto percent = [&](double share) { return fixed(100 * share, 0) + '%'; };
+  const detect::TrainingProgress& now = epoch.progress;
+  const std::string heading = fmt::format(kColumns, "epoch", "device", "memory", "box", "cls", "dfl", "mAP50",
+                                          "mAP50-95", "img/s", "data", "copy", "compute", "left");
+  return (now.epoch % 25 == 1 ? heading + '\n' : "") +
+         fmt::format(kColumns, fmt::format("{}/{}", now.epoch, epochs),
+                     fmt::format("{}:{}", device.type(), device.index()),
+                     format_bytes(get_memory_info(device).reserved), fixed(now.losses[0]), fixed(now.losses[1]),
+                     fixed(now.losses[2]), fixed(epoch.scores.all.map50), fixed(epoch.scores.all.map50_95),
+                     fixed(now.images_per_s, 1), percent(epoch.time.waiting_for_data), percent(epoch.time.copying),
+                     percent(epoch.time.computing), format_duration(now.seconds_left));
+}
+
 class Train final : public Command {
  public:
   void declare(Options& options) override {
@@ -52,17 +71,23 @@ class Train final : public Command {
     Progress progress;
     detect::TrainingPlan plan;
     double seconds = 0;
+    auto times = nlohmann::ordered_json::array();
     const auto on_progress = [&](const detect::TrainingProgress& now) {
       progress.update(fmt::format("{}  {}/{}", status(now, plan.epochs, device), now.batch, now.batches),
                       static_cast<double>(now.batch) / static_cast<double>(now.batches));
     };
     const auto on_epoch = [&](const detect::EpochResult& epoch) {
       seconds = epoch.progress.seconds;
-      progress.print(fmt::format("{}  mAP50 {:.3f} mAP50-95 {:.3f}", status(epoch.progress, plan.epochs, device),
-                                 epoch.scores.all.map50, epoch.scores.all.map50_95));
+      progress.print(epoch_line(epoch, plan.epochs, device));
+      times.push_back({{"seconds", epoch.time.seconds},
+                       {"waiting_for_data", epoch.time.waiting_for_data},
+                       {"copying", epoch.time.copying},
+                       {"computing", epoch.time.computing}});
     };
-    const auto [folder, best] = detect::train(
-        options_, {[&plan](const detect::TrainingPlan& decided) { announce(plan = decided); }, on_progress, on_epoch});
+    const auto on_profile = [&](const Profile& profile) { progress.print(profile_summary(profile, plan.folder)); };
+    const auto [folder, best] =
+        detect::train(options_, {[&plan](const detect::TrainingPlan& decided) { announce(plan = decided); },
+                                 on_progress, on_epoch, on_profile});
 
     const std::string weights = folder / "weights" / "best.safetensors";
     Report report = report_scores(best.scores, plan.classes);
@@ -73,7 +98,10 @@ class Train final : public Command {
                         {"folder", folder.string()},
                         {"weights", weights},
                         {"seconds", seconds},
+                        {"epoch_times", times},
+                        {"copies", copies_json()},
                         {"peak_reserved_bytes", get_memory_info(device).peak_reserved}});
+    if (options_.profile) report.json["profile"] = profile_files(folder);
     return report;
   }
 

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <utility>
 
+#include "berth/placement/placed_op.h"
+
 namespace berth {
 namespace {
 
@@ -86,6 +88,7 @@ void run_backward(const Tensor& root, const Tensor& seed) {
     }
     const OpLabel op(node.op);
     const LayerLabel layer(node.layer);
+    const PlacedOp placed({node.op, node.op_type}, node.device, Pass::kGradient);
     Gradients inputs(node, queue);
     backward(next.gradient, inputs);
     node.inputs.clear();

@@ -31,6 +31,7 @@ struct Node {
   Shape shape;
   DType dtype;
   std::string_view op;
+  std::string_view op_type;
   std::string layer;
   std::vector<std::shared_ptr<Node>> inputs;  // Null for those that need no gradient.
   BackwardFunction backward;                  // Empty once it has run.

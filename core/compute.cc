@@ -1,7 +1,5 @@
 #include "compute.h"
 
-#include "berth/kernels/backend.h"
-
 namespace berth {
 
 static_assert(Shape::kMaxRank == kernels::kMaxRank);
@@ -9,36 +7,38 @@ static_assert(Shape::kMaxRank == kernels::kMaxRank);
 kernels::MapKernel lay_out(const Tensor& out, std::span<const Tensor* const> inputs, kernels::RowAxes& axes,
                            kernels::Strided& out_operand, kernels::Strided* input_operands) {
   constexpr size_t kMaxOperands = 4;
-  const Shape& shape = out.shape();
   const size_t operands = inputs.size() + 1;
-  Shape strides[kMaxOperands] = {out.strides()};
-  for (size_t i = 1; i < operands; ++i) strides[i] = broadcast_strides(*inputs[i - 1], shape).value();
+  const TensorImpl* tensors[kMaxOperands] = {&out.impl()};
+  for (size_t i = 1; i < operands; ++i) tensors[i] = &inputs[i - 1]->impl();
+  const Shape& shape = tensors[0]->shape;
 
   // The axes that remain, innermost first. One joins the last if every operand steps evenly across the two.
   int64_t sizes[Shape::kMaxRank] = {1, 1};
-  int64_t steps[kMaxOperands][Shape::kMaxRank] = {};
+  int starts[Shape::kMaxRank] = {};  // The innermost of the tensors' axes in each.
   int count = 0;
-  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+  for (int axis = -1; axis >= -shape.rank(); --axis) {
     if (shape[axis] == 1) continue;
-    bool joins = count > 0;
-    for (size_t i = 0; joins && i < operands; ++i) joins = strides[i][axis] == steps[i][count - 1] * sizes[count - 1];
-    if (joins) {
+    const auto steps_evenly = [&](const TensorImpl* x) {
+      return x->step_along(axis) == x->step_along(starts[count - 1]) * sizes[count - 1];
+    };
+    if (count > 0 && std::all_of(tensors, tensors + operands, steps_evenly)) {
       sizes[count - 1] *= shape[axis];
-      continue;
+    } else {
+      starts[count] = axis;
+      sizes[count++] = shape[axis];
     }
-    for (size_t i = 0; i < operands; ++i) steps[i][count] = strides[i][axis];
-    sizes[count++] = shape[axis];
   }
 
   axes.count = std::max(count - 1, 1);
-  std::copy_n(sizes + 1, axes.count, axes.sizes);
+  int64_t rows = 1;
+  for (int axis = 0; axis < axes.count; ++axis) rows *= axes.sizes[axis] = sizes[axis + 1];
   for (size_t i = 0; i < operands; ++i) {
     kernels::Strided& operand = i == 0 ? out_operand : input_operands[i - 1];
     operand.buffer = buffer(i == 0 ? out : *inputs[i - 1]);
-    operand.col_stride = steps[i][0];
-    std::copy_n(steps[i] + 1, axes.count, operand.row_strides);
+    operand.col_stride = count == 0 ? 0 : tensors[i]->step_along(starts[0]);
+    for (int axis = 1; axis < count; ++axis) operand.row_strides[axis - 1] = tensors[i]->step_along(starts[axis]);
   }
-  return {.rows = shape.numel() / sizes[0], .cols = sizes[0]};
+  return {.rows = rows, .cols = sizes[0]};
 }
 
 void copy(const Target& out, const Tensor& from) {
@@ -69,16 +69,9 @@ Tensor as_packed(const Tensor& x) { return !x.defined() || x.is_contiguous() ? x
 Tensor as_matrix(const Tensor& x) { return !x.defined() || is_matrix(x) ? x : clone(x); }
 
 Tensor transfer(const Tensor& x, const Device& device) {
-  constexpr size_t kPiece = size_t{16} << 20;
   const Tensor from = as_packed(x);
   Tensor result = allocate(device, x.shape(), x.dtype());
-  const size_t bytes = x.numel() * size_of(x.dtype());
-  std::vector<std::byte> staging(std::min(bytes, kPiece));
-  for (size_t done = 0; done < bytes; done += kPiece) {
-    const size_t piece = std::min(kPiece, bytes - done);
-    x.device().backend().download(staging.data(), data<std::byte>(from) + done, piece);
-    device.backend().upload(data<std::byte>(result) + done, staging.data(), piece);
-  }
+  device.receive(buffer(result).data, x.device(), buffer(from).data, x.numel() * size_of(x.dtype()));
   return result;
 }
 
@@ -101,8 +94,7 @@ Tensor rounded(const Tensor& weights, DType dtype) {
     kept.dtype = dtype;
     kept.version = master.storage->version();
   }
-  return Tensor(
-      std::make_shared<TensorImpl>(TensorImpl{kept.storage, master.offset, master.shape, master.strides, dtype}));
+  return Tensor(std::make_shared<TensorImpl>(kept.storage, master.offset, master.shape, master.strides, dtype));
 }
 
 void sum_rows(const Target& out, const Tensor& x, kernels::Term term, float scale) {

@@ -1,26 +1,50 @@
 #include "op.h"
 
-#include "berth/core/ops/layout.h"
-#include "berth/placement/scope.h"
-
 namespace berth {
+namespace {
+
+template <class Tensors>
+bool any_is_followed(const Tensors& inputs) {
+  return std::any_of(inputs.begin(), inputs.end(), [](const Tensor& x) { return x.defined() && x.requires_grad(); }) &&
+         grad_enabled();
+}
+
+template <class Tensors>
+void attach_node(const OpName& name, const Tensor& result, const Tensors& inputs, BackwardFunction backward) {
+  auto node = std::make_shared<Node>(result);
+  node->op = name.function;
+  node->op_type = name.type;
+  node->layer = LayerLabel::current();
+  node->inputs.reserve(inputs.size());
+  for (const Tensor& x : inputs) node->inputs.push_back(x.defined() ? x.impl().node : nullptr);
+  node->backward = std::move(backward);
+  result.impl().node = std::move(node);
+}
+
+}  // namespace
 
 std::string to_string(const Tensor& x) { return fmt::format("{} {}", x.dtype(), x.shape()); }
 
 Op::Op(OpName name, const Tensor& first_input, std::string_view user_name)
-    : Op(name.function, place(name.type, user_name, first_input.defined() ? &first_input.device() : nullptr)) {}
+    : placed_(name, user_name, first_input.defined() ? &first_input.device() : nullptr), label_(name.function) {}
 
 Op::Op(OpName name, std::string_view user_name) : Op(name, Tensor(), user_name) {}
 
 void Op::fail(fmt::string_view message, fmt::format_args arguments) const {
   const std::string_view layer = LayerLabel::current();
-  throw InvalidArgument(fmt::format("{}: {}{}", function_, fmt::vformat(message, arguments),
+  throw InvalidArgument(fmt::format("{}: {}{}", placed_.name().function, fmt::vformat(message, arguments),
                                     layer.empty() ? "" : fmt::format(" (in {})", layer)));
 }
 
 Tensor Op::input(const Tensor& x, std::string_view role) const {
   require(x.defined(), "{} is an undefined tensor", role);
-  return to(x, device_);
+  if (x.device() == device()) return x;
+  Tensor result = transfer(x, device());
+  if (records({x})) {
+    attach_node({"to", {}}, result, Inputs{x},
+                [home = x.device()](const Tensor& dy, Gradients& inputs) { inputs.give(0, transfer(dy, home)); });
+  }
+  return result;
 }
 
 Tensor Op::floating_input(const Tensor& x, std::string_view role) const {
@@ -41,7 +65,7 @@ int Op::axis(const Tensor& x, int axis) const {
 }
 
 Tensor Op::output(const Shape& shape, DType dtype, const Tensor& into, std::initializer_list<Tensor> inputs) const {
-  if (!into.defined()) return allocate(device_, shape, dtype);
+  if (!into.defined()) return allocate(device(), shape, dtype);
   for (const Tensor& x : inputs) require(!x.defined() || !overlap(x, into), "`into` overlaps an input");
   will_write(into, "`into`", dtype, shape);
   return into.detach();
@@ -50,26 +74,23 @@ Tensor Op::output(const Shape& shape, DType dtype, const Tensor& into, std::init
 void Op::will_write(const Tensor& memory, std::string_view role, DType dtype, const Shape& shape) const {
   require(memory.defined(), "{} is an undefined tensor", role);
   require(memory.dtype() == dtype && memory.shape() == shape, "{} is {}, expected {} {}", role, memory, dtype, shape);
-  require(memory.device() == device_, "{} is on {}, but the op runs on {}", role, memory.device().name(),
-          device_.name());
+  require(memory.device() == device(), "{} is on {}, but the op runs on {}", role, memory.device().name(),
+          device().name());
   require(is_matrix(memory), "{} has strides {}, expected a contiguous tensor or a slice of one's last axis", role,
           memory.strides());
   note_write(memory);
 }
 
-bool Op::records(std::span<const Tensor> inputs) {
-  return grad_enabled() &&
-         std::any_of(inputs.begin(), inputs.end(), [](const Tensor& x) { return x.defined() && x.requires_grad(); });
-}
+bool Op::records(std::span<const Tensor> inputs) { return any_is_followed(inputs); }
+
+bool Op::records(Inputs inputs) { return any_is_followed(inputs); }
 
 void Op::record(const Tensor& result, std::span<const Tensor> inputs, BackwardFunction backward) const {
-  auto node = std::make_shared<Node>(result);
-  node->op = function_;
-  node->layer = LayerLabel::current();
-  node->inputs.reserve(inputs.size());
-  for (const Tensor& x : inputs) node->inputs.push_back(x.defined() ? x.impl().node : nullptr);
-  node->backward = std::move(backward);
-  result.impl().node = std::move(node);
+  attach_node(placed_.name(), result, inputs, std::move(backward));
+}
+
+void Op::record(const Tensor& result, Inputs inputs, BackwardFunction backward) const {
+  attach_node(placed_.name(), result, inputs, std::move(backward));
 }
 
 }  // namespace berth

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "autograd.h"
+#include "berth/placement/placed_op.h"
 #include "saved.h"
 
 namespace berth {
@@ -21,23 +22,20 @@ struct ByToString {
   }
 };
 
-// The name in error messages, and the type in the placement log.
-struct OpName {
-  std::string_view function;
-  std::string_view type;
-};
-
 // One call of an op: where it runs, how it reports a mistake, and its entry in the autograd graph.
 class Op {
  public:
+  // By reference, as each copy of a handle costs two atomic operations.
+  using Inputs = std::initializer_list<std::reference_wrapper<const Tensor>>;
+
   // Places the op, by the scope or else by its first input.
   Op(OpName name, const Tensor& first_input, std::string_view user_name = {});
   // For an op with no inputs.
   explicit Op(OpName name, std::string_view user_name = {});
   // For an op that has no choice of device, such as a view.
-  Op(std::string_view function, const Device& device) : function_(function), label_(function), device_(device) {}
+  Op(std::string_view function, const Device& device) : placed_({function, {}}, device), label_(function) {}
 
-  const Device& device() const { return device_; }
+  const Device& device() const { return placed_.device(); }
 
   // Throws InvalidArgument, with the op's name in front.
   template <class... Arguments>
@@ -60,21 +58,16 @@ class Op {
 
   // Whether autograd follows any of these. Undefined ones are passed over.
   static bool records(std::span<const Tensor> inputs);
-  static bool records(std::initializer_list<Tensor> inputs) {
-    return records(std::span(inputs.begin(), inputs.size()));
-  }
+  static bool records(Inputs inputs);
   // Only if records(inputs). `backward` holds Saved values, and never a tensor that autograd follows.
   void record(const Tensor& result, std::span<const Tensor> inputs, BackwardFunction backward) const;
-  void record(const Tensor& result, std::initializer_list<Tensor> inputs, BackwardFunction backward) const {
-    record(result, std::span(inputs.begin(), inputs.size()), std::move(backward));
-  }
+  void record(const Tensor& result, Inputs inputs, BackwardFunction backward) const;
 
  private:
   [[noreturn]] void fail(fmt::string_view message, fmt::format_args arguments) const;
 
-  std::string_view function_;
+  PlacedOp placed_;
   OpLabel label_;
-  Device device_;
 };
 
 }  // namespace berth

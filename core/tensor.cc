@@ -1,6 +1,5 @@
 #include "berth/core/tensor.h"
 
-#include "berth/kernels/backend.h"
 #include "op.h"
 
 namespace berth {
@@ -27,6 +26,7 @@ std::vector<float> Tensor::to_vector() const {
   std::vector<float> values(numel());
   Tensor source = *this;
   if (dtype() != DType::kFloat32) {
+    const Op op("to_vector", device());
     source = allocate(device(), shape(), DType::kFloat32);
     copy(source, *this);
   }
@@ -39,7 +39,7 @@ void Tensor::read(std::span<std::byte> destination) const {
   const size_t bytes = numel() * size_of(dtype());
   op.require(destination.size() == bytes, "the destination has {} bytes, expected {} for {}", destination.size(), bytes,
              *this);
-  if (bytes > 0) device().backend().download(destination.data(), buffer(as_packed(*this)).data, bytes);
+  device().download(destination.data(), buffer(as_packed(*this)).data, bytes);
 }
 
 void Tensor::copy_from(const Tensor& source) const {
@@ -51,6 +51,7 @@ void Tensor::copy_from(const Tensor& source) const {
 }
 
 void Tensor::fill(float value) const {
+  const Op op("fill", device());
   compute(*this, kernels::Fill{value});
   note_write(*this);
 }

@@ -34,13 +34,12 @@ Shape packed_strides(const Shape& shape) {
 
 Tensor allocate(const Device& device, const Shape& shape, DType dtype, MemoryUse use) {
   auto storage = std::make_shared<Storage>(device, shape.numel() * size_of(dtype), use);
-  return Tensor(std::make_shared<TensorImpl>(TensorImpl{std::move(storage), 0, shape, packed_strides(shape), dtype}));
+  return Tensor(std::make_shared<TensorImpl>(std::move(storage), 0, shape, packed_strides(shape), dtype));
 }
 
 Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t offset) {
   const TensorImpl& base = x.impl();
-  return Tensor(
-      std::make_shared<TensorImpl>(TensorImpl{base.storage, base.offset + offset, shape, strides, base.dtype}));
+  return Tensor(std::make_shared<TensorImpl>(base.storage, base.offset + offset, shape, strides, base.dtype));
 }
 
 Tensor narrow(const Tensor& x, int axis, int64_t begin, int64_t size) {
@@ -64,9 +63,8 @@ std::optional<Shape> broadcast_strides(const Tensor& x, const Shape& shape) {
   if (from.shape.rank() > shape.rank()) return std::nullopt;
   Shape strides = shape;
   for (int axis = -shape.rank(); axis < 0; ++axis) {
-    const bool repeated = axis < -from.shape.rank() || from.shape[axis] == 1;
-    if (!repeated && from.shape[axis] != shape[axis]) return std::nullopt;
-    strides[axis] = repeated ? 0 : from.strides[axis];
+    if (axis >= -from.shape.rank() && from.shape[axis] != 1 && from.shape[axis] != shape[axis]) return std::nullopt;
+    strides[axis] = from.step_along(axis);
   }
   return strides;
 }

@@ -14,11 +14,23 @@ struct Origin;
 struct Recipe;
 
 struct TensorImpl {
+  TensorImpl(std::shared_ptr<Storage> storage, int64_t offset, const Shape& shape, const Shape& strides, DType dtype,
+             std::shared_ptr<Node> node = nullptr)
+      : storage(std::move(storage)),
+        offset(offset),
+        shape(shape),
+        strides(strides),
+        dtype(dtype),
+        node(std::move(node)) {}
+
+  // The stride of an axis that counts from the end, or zero where broadcasting repeats the tensor.
+  int64_t step_along(int axis) const { return axis < -shape.rank() || shape[axis] == 1 ? 0 : strides[axis]; }
+
   std::shared_ptr<Storage> storage;
-  int64_t offset = 0;  // In elements.
+  int64_t offset;  // In elements.
   Shape shape;
   Shape strides;
-  DType dtype = DType::kFloat32;
+  DType dtype;
   std::shared_ptr<Node> node;  // Set if the tensor requires a gradient.
   // Gives the values again, as they were at this version of the storage.
   std::shared_ptr<const Recipe> recipe;

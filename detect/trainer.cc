@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 #include "berth/core/ops/creation.h"
@@ -11,6 +12,7 @@
 #include "berth/detect/inference.h"
 #include "berth/detect/run_folder.h"
 #include "berth/detect/step.h"
+#include "berth/kernels/thread_pool.h"
 #include "berth/placement/log.h"
 #include "berth/placement/scope.h"
 #include "recipe.h"
@@ -50,6 +52,35 @@ int batch_that_fits(const TrainingPlan& plan, int64_t densest, int most) {
   return estimator.max_batch(device.allocator().stats().limit, most);
 }
 
+// Profiles up to 100 of an epoch's batches. The first, which chooses kernels and maps memory, counts only if it is
+// alone.
+class EpochProfile {
+ public:
+  EpochProfile(int64_t batches, std::filesystem::path folder, std::function<void(const Profile&)> report)
+      : left_(std::min<int64_t>(batches, 101)), folder_(std::move(folder)), report_(std::move(report)) {
+    if (batches == 1) profiler_.emplace();
+  }
+
+  void end_batch() {
+    if (left_ == 0) return;
+    if (profiler_) {
+      profiler_->step();
+    } else {
+      profiler_.emplace();
+    }
+    if (--left_ > 0) return;
+    const Profile profile = profiler_->stop();
+    profile.save(folder_);
+    if (report_) report_(profile);
+  }
+
+ private:
+  int64_t left_;
+  std::filesystem::path folder_;
+  std::function<void(const Profile&)> report_;
+  std::optional<Profiler> profiler_;
+};
+
 // The batches of a run, epoch by epoch.
 class Loop {
  public:
@@ -61,10 +92,13 @@ class Loop {
         optimizer_(recipe.make_optimizer(detector.parameters(), dtype)) {}
 
   const optim::Optimizer& optimizer() const { return optimizer_; }
+  bool caches_images() const { return data_.cached(); }
   double seconds() const { return seconds_since(start_); }
 
-  TrainingProgress run_epoch(int epoch, const std::function<void(const TrainingProgress&)>& report) {
+  EpochResult run_epoch(int epoch, const TrainingCallbacks& callbacks, const std::filesystem::path& folder) {
     const TrainOptions& options = recipe_.options();
+    const auto& report = callbacks.on_progress;
+    TimeMeter meter(current_device());
     const auto epoch_start = Clock::now();
     auto last_report = epoch_start;
     auto batches = data_.epoch({.seed = options.seed,
@@ -75,10 +109,12 @@ class Loop {
     TrainingProgress progress{.epoch = epoch + 1, .batches = std::min(batches.size(), recipe_.batches() - done_)};
     Tensor loss_sums = zeros({3});
     int64_t images = 0;
+    EpochProfile profile(options.profile && epoch == 0 ? progress.batches : 0, folder, callbacks.on_profile);
     while (progress.batch < progress.batches) {
       const TrainingBatch batch = batches.next().value();
       loss_sums = loss_sums + learn_from(batch);
       images += batch.size;
+      profile.end_batch();
       // Reading the losses waits for the device, so it is done rarely.
       if (++progress.batch < progress.batches && (!report || seconds_since(last_report) < 0.25)) continue;
       const std::vector<float> means = (loss_sums * (1 / static_cast<float>(progress.batch))).to_vector();
@@ -91,7 +127,7 @@ class Loop {
       last_report = Clock::now();
     }
     check_for_divergence(progress.epoch);
-    return progress;
+    return {progress, meter.shares()};
   }
 
  private:
@@ -158,9 +194,10 @@ TrainingResult run(TrainingPlan plan, const Recipe& recipe, const Model& model, 
   if (callbacks.on_start) callbacks.on_start(plan);
 
   TrainingResult result{plan.folder};
+  std::string advice;
   for (int epoch = 0; epoch < plan.epochs; ++epoch) {
     detector.set_training(true);
-    EpochResult outcome{loop.run_epoch(epoch, callbacks.on_progress)};
+    EpochResult outcome = loop.run_epoch(epoch, callbacks, plan.folder);
     detector.set_training(false);
     loop.optimizer().swap_average();
     save_model(weights / "last.safetensors", model);
@@ -174,11 +211,30 @@ TrainingResult run(TrainingPlan plan, const Recipe& recipe, const Model& model, 
     loop.optimizer().swap_average();
     record_epoch(plan.folder, outcome, loop.optimizer());
     if (callbacks.on_epoch) callbacks.on_epoch(outcome);
+    // The epoch that fills the cache says nothing about the later ones.
+    if (advice.empty() && (epoch > 0 || !loop.caches_images())) {
+      advice = data_advice(outcome.time, *options.workers, available_cores(), *model.imgsz);
+      if (!advice.empty()) log(LogLevel::kWarning, advice);
+    }
   }
   return result;
 }
 
 }  // namespace
+
+std::string data_advice(const TimeShares& time, int workers, int cores, int imgsz) {
+  if (time.waiting_for_data <= 0.2 || time.waiting_for_data * time.seconds <= 1) return {};
+  // Loading took about the whole epoch, and must fit into the rest of it. One core is left for issuing ops.
+  const double enough = std::max(workers, 1) / std::max(1 - time.waiting_for_data, 0.01);
+  const int better = std::min(static_cast<int>(std::ceil(enough)), std::max(cores - 1, 1));
+  return fmt::format(
+      "data is the bottleneck: the device waited for it for {:.0f}% of the epoch. {}, keep the images on a local disk, "
+      "or store them as JPEGs of about {} pixels",
+      100 * time.waiting_for_data,
+      better > workers ? fmt::format("Raise workers={} to {}", workers, better)
+                       : fmt::format("Give the job more than its {} core{}", cores, cores == 1 ? "" : "s"),
+      imgsz);
+}
 
 TrainingResult train(const TrainOptions& options, const TrainingCallbacks& callbacks) {
   check(options);

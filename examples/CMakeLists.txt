@@ -22,3 +22,9 @@ endforeach()
 add_test(NAME example_matmul_output COMMAND matmul_example)
 set_tests_properties(example_matmul_output PROPERTIES PASS_REGULAR_EXPRESSION "${outputs}"
                      ENVIRONMENT BERTH_MIN_LOG_LEVEL=0)
+
+# Each step's activations went across, and their gradients came back.
+set(crossing "300 copies, 9830400 bytes\n")
+add_test(NAME example_split_model_output COMMAND split_model_example)
+set_tests_properties(example_split_model_output PROPERTIES
+                     PASS_REGULAR_EXPRESSION "PU:0 -> /device:.PU:1: ${crossing}.*PU:1 -> /device:.PU:0: ${crossing}")

@@ -1,1 +1,3 @@
-berth_layer(placement ABOVE kernels)
+find_package(nlohmann_json 3 REQUIRED)
+
+berth_layer(placement ABOVE kernels LIBRARIES nlohmann_json::nlohmann_json)

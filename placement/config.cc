@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "berth/allocator/error.h"
+#include "placement_log.h"
 #include "registry.h"
 #include "switches.h"
 
@@ -76,7 +77,7 @@ void configure(const Config& config) {
   for (const MemoryChange& change : changes) check(registry, change);
   for (const MemoryChange& change : changes) apply(registry, change);
   if (config.allow_soft_placement) placement::allow_soft_placement = *config.allow_soft_placement;
-  if (config.log_device_placement) placement::log_device_placement = *config.log_device_placement;
+  if (config.log_device_placement) placement::set_text_log(*config.log_device_placement);
 }
 
 }  // namespace berth

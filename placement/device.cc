@@ -7,6 +7,8 @@
 #include "device_name.h"
 #include "memory_budget.h"
 #include "registry.h"
+#include "switches.h"
+#include "watch.h"
 
 namespace berth {
 namespace {
@@ -91,9 +93,12 @@ Allocator& Device::allocator() const {
 void Device::launch(const kernels::Kernel& kernel) const {
   kernels::Backend& target = backend();
   const kernels::ScratchNeed need = target.scratch_need(kernel);
-  if (need.least == 0 && need.wanted == 0) return target.launch(kernel, {});
-  const Scratch scratch(allocator(), need);
-  target.launch(kernel, scratch.bytes());
+  const auto run = [&](std::span<std::byte> scratch) {
+    placement::Watch* watch = placement::is_watched() ? placement::Watch::innermost() : nullptr;
+    watch != nullptr ? watch->launch(*this, kernel, scratch) : target.launch(kernel, scratch);
+  };
+  if (need.least == 0 && need.wanted == 0) return run({});
+  run(Scratch(allocator(), need).bytes());
 }
 
 }  // namespace berth

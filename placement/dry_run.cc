@@ -24,6 +24,7 @@ class DryRunBackend : public kernels::Backend {
     throw DeviceError(fmt::format("cannot read {} bytes from a dry run, which computes nothing", bytes));
   }
   void synchronize() override {}
+  std::string_view library(const kernels::Kernel& kernel) override { return like_.library(kernel); }
 
  private:
   kernels::Backend& like_;

@@ -1,13 +1,18 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
-#include "berth/placement/device.h"
+#include "berth/placement/placement_log.h"
 
 namespace berth::placement {
 
-// Writes the device mapping once, and then each distinct op and device once, to standard error. The user asked for
-// these lines by name, so no log level hides them.
-void log_placement(std::string_view op_type, std::string_view name, const Device& device);
+// Turns the log in TensorFlow's format on or off.
+void set_text_log(bool on);
+// Hands the record to every log that is on.
+void publish(const PlacementRecord& record);
+
+// As a JSON string, with invalid UTF-8 replaced.
+std::string json_string(std::string_view text);
 
 }  // namespace berth::placement

@@ -6,9 +6,9 @@
 #include "berth/placement/log.h"
 #include "default_device.h"
 #include "device_name.h"
-#include "placement_log.h"
 #include "registry.h"
 #include "switches.h"
+#include "watch.h"
 
 namespace berth {
 namespace {
@@ -64,11 +64,22 @@ Device current_device() {
   return scoped != nullptr ? *scoped : placement::default_choice().device;
 }
 
+PlacedOp::PlacedOp(OpName name, std::string_view user_name, const Device* inputs)
+    : name_(name), device_([inputs] {
+        if (const Device* scoped = DeviceScope::innermost_device()) return *scoped;
+        return inputs != nullptr ? *inputs : placement::default_choice().device;
+      }()) {
+  if (placement::is_watched()) [[unlikely]] {
+    PlacementReason reason = inputs != nullptr ? PlacementReason::kInput : PlacementReason::kDefault;
+    if (DeviceScope::innermost_device() != nullptr) {
+      reason = innermost->fell_back() ? PlacementReason::kSoftPlacement : PlacementReason::kScope;
+    }
+    watch_ = new placement::Watch(name, user_name, device_, reason);
+  }
+}
+
 Device place(std::string_view op_type, std::string_view name, const Device* inputs) {
-  const Device* device = DeviceScope::innermost_device();
-  if (device == nullptr) device = inputs != nullptr ? inputs : &placement::default_choice().device;
-  if (placement::log_device_placement.load(std::memory_order_relaxed)) placement::log_placement(op_type, name, *device);
-  return *device;
+  return PlacedOp({op_type, op_type}, name, inputs).device();
 }
 
 }  // namespace berth

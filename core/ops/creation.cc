@@ -1,6 +1,5 @@
 #include "berth/core/ops/creation.h"
 
-#include "berth/kernels/backend.h"
 #include "op.h"
 
 namespace berth {
@@ -8,7 +7,7 @@ namespace {
 
 Tensor uploaded(const Op& op, std::span<const std::byte> bytes, const Shape& shape, DType dtype) {
   Tensor result = op.output(shape, dtype);
-  if (!bytes.empty()) op.device().backend().upload(buffer(result).data, bytes.data(), bytes.size());
+  op.device().upload(buffer(result).data, bytes.data(), bytes.size());
   return result;
 }
 

@@ -150,15 +150,6 @@ Tensor cast(const Tensor& x, DType dtype) {
   return result;
 }
 
-Tensor to(const Tensor& x, const Device& device) {
-  if (x.device() == device) return x;
-  const Op op("to", device);
-  Tensor result = transfer(x, device);
-  if (Op::records({x})) {
-    op.record(result, {x},
-              [home = x.device()](const Tensor& dy, Gradients& inputs) { inputs.give(0, transfer(dy, home)); });
-  }
-  return result;
-}
+Tensor to(const Tensor& x, const Device& device) { return Op("to", device).input(x, "x"); }
 
 }  // namespace berth

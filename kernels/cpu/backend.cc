@@ -36,6 +36,7 @@ class CpuBackend final : public Backend {
   void upload(void* device, const void* host, size_t bytes) override { std::memcpy(device, host, bytes); }
   void download(void* host, const void* device, size_t bytes) override { std::memcpy(host, device, bytes); }
   void synchronize() override {}
+  std::string_view library(const Kernel& /*kernel*/) override { return "Eigen"; }
 };
 
 std::string processor_name() {

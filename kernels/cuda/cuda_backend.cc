@@ -119,6 +119,51 @@ class Queue {
   std::optional<ConvRunner> convolutions_;
 };
 
+// An event, which the GPU stamps as its stream gets there.
+class EventTimestamp final : public Timestamp {
+ public:
+  EventTimestamp(const Context& context, cudaStream_t stream) : context_(context) {
+    const Context::Scope scope(context_);
+    cudaEvent_t created = nullptr;
+    check(cudaEventCreateWithFlags(&created, cudaEventDefault), kAction);
+    decltype(event_) event(created, cudaEventDestroy);
+    check(cudaEventRecord(created, stream), kAction);
+    event_ = std::move(event);
+  }
+
+  // With no context current, the runtime would create one on device 0.
+  ~EventTimestamp() override {
+    try {
+      const Context::Scope scope(context_);
+      event_.reset();
+    } catch (const DeviceError&) {
+      [[maybe_unused]] cudaEvent_t gone_with_the_driver = event_.release();
+    }
+  }
+
+  bool reached() override {
+    const Context::Scope scope(context_);
+    const cudaError_t status = cudaEventQuery(event_.get());
+    if (status != cudaErrorNotReady) check(status, kAction);
+    return status == cudaSuccess;
+  }
+
+  double seconds_since(const Timestamp& earlier) override {
+    const Context::Scope scope(context_);
+    cudaEvent_t start = static_cast<const EventTimestamp&>(earlier).event_.get();
+    float milliseconds = 0;
+    check(cudaEventSynchronize(event_.get()), kAction);
+    check(cudaEventElapsedTime(&milliseconds, start, event_.get()), kAction);
+    return milliseconds / 1e3;
+  }
+
+ private:
+  static constexpr const char* kAction = "time the GPU's work";
+
+  const Context& context_;
+  std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)> event_{nullptr, cudaEventDestroy};
+};
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal) : ordinal_(ordinal), context_(ordinal) {
@@ -178,6 +223,20 @@ class CudaBackend final : public Backend {
   void synchronize() override {
     const Context::Scope scope(context_);
     queue_->synchronize();
+  }
+
+  std::string_view library(const Kernel& kernel) override {
+    return kernel.visit([]<class K>(const K& arguments) {
+      if constexpr (kIsTuned<K>) {
+        return std::string_view(std::holds_alternative<Gemm>(lower(arguments, nullptr).call) ? "cuBLASLt" : "cuDNN");
+      } else {
+        return std::string_view("Berth CUDA");
+      }
+    });
+  }
+
+  std::unique_ptr<Timestamp> timestamp() override {
+    return std::make_unique<EventTimestamp>(context_, queue_->stream());
   }
 
  private:

@@ -126,6 +126,28 @@ TEST_F(Command, ATightLimitChangesNoWeightAndAnImpossibleOneNamesABatch) {
   EXPECT_THAT(run(more + "batch=auto").err, HasSubstr("batches of " + fits + ","));
 }
 
+TEST_F(Command, SaysWhereTheTimeGoes) {
+  run("shapes imgsz=64 train_images=12 val_images=2");
+  const std::string train = "train data=runs/shapes imgsz=64 batch=4 nbs=4 epochs=2 placement_log=ops.jsonl";
+  const nlohmann::json trained = json(train + " profile=true");
+  const std::string log = test::contents_of(folder_.path() / "err");
+  EXPECT_THAT(log, ::testing::ContainsRegex("data +copy +compute +left\n +1/2 [^\n]{1,80}% +[0-9]+% +[0-9]+% "));
+  ASSERT_EQ(trained["epoch_times"].size(), 2);
+  const nlohmann::json& time = trained["epoch_times"][1];
+  EXPECT_GT(time["copying"], 0);
+  EXPECT_NEAR(time.value("waiting_for_data", 0.0) + time.value("copying", 0.0) + time.value("computing", 0.0), 1, 1e-9);
+  EXPECT_EQ(trained["copies"][1]["from"], "host");
+  EXPECT_GT(trained["copies"][1]["bytes"], 2 * 12 * 64 * 64 * 3);
+  EXPECT_THAT(
+      test::contents_of(folder_.path() / trained["profile"]["tables"].get<std::string>()),
+      ::testing::AllOf(HasSubstr("over 2 steps"), HasSubstr("\nmodel.0.conv conv2d "), HasSubstr("apply_update")));
+  EXPECT_THAT(test::contents_of(folder_.path() / "ops.jsonl"), HasSubstr("gradients/Conv2D_grad"));
+  expect_failure(train, 2, "ops.jsonl: File exists");
+
+  EXPECT_EQ(json("bench imgsz=32 batch=2 steps=1 profile=true")["profile"]["trace"], "runs/detect/bench/trace.json");
+  EXPECT_TRUE(nlohmann::json::accept(test::contents_of(folder_.path() / "runs/detect/bench/trace.json")));
+}
+
 TEST_F(Command, ListsDevicesAndRefusesAnAbsentOne) {
   EXPECT_EQ(json("devices")["devices"][0]["name"], "/device:CPU:0");
   expect_failure("bench device=99", 3, "/device:GPU:99");

@@ -166,5 +166,16 @@ TEST_F(Files, RunFoldersStepAroundWhatIsThere) {
   EXPECT_EQ(contents_of(file), "kept");
 }
 
+TEST(DataAdvice, SaysWhatToChangeOnlyWhenDataIsTheBottleneck) {
+  using ::testing::HasSubstr;
+  EXPECT_EQ(data_advice({.seconds = 100, .waiting_for_data = 0.1}, 2, 16, 640), "");
+  EXPECT_EQ(data_advice({.seconds = 1, .waiting_for_data = 0.9}, 2, 16, 640), "");
+  const TimeShares starved{.seconds = 100, .waiting_for_data = 0.75};
+  EXPECT_THAT(data_advice(starved, 2, 16, 640), HasSubstr("75% of the epoch. Raise workers=2 to 8,"));
+  EXPECT_THAT(data_advice(starved, 8, 16, 640), HasSubstr("Raise workers=8 to 15,"));
+  EXPECT_THAT(data_advice(starved, 0, 2, 640), HasSubstr("Raise workers=0 to 1,"));
+  EXPECT_THAT(data_advice(starved, 4, 4, 320), ::testing::ContainsRegex("more than its 4 cores.* 320 pixels"));
+}
+
 }  // namespace
 }  // namespace berth::detect

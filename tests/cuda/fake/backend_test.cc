@@ -288,6 +288,31 @@ TEST_F(MockCards, CopiesWaitOnlyWhenTheyMust) {
   EXPECT_THAT(values, ElementsAre(1, 2, 2, 2));
 }
 
+TEST_F(MockCards, TimestampsAreEventsInTheStream) {
+  const auto backend = platform_->open(1);
+  calls.clear();
+  fake::client().busy = true;
+  auto begin = backend->timestamp();
+  backend->launch(Upsample{{900, 4100}}, {});
+  const auto end = backend->timestamp();
+  EXPECT_FALSE(end->reached());
+  EXPECT_THAT(calls, ElementsAre("map"));
+  EXPECT_DOUBLE_EQ(end->seconds_since(*begin), 0.001);
+  EXPECT_TRUE(end->reached());
+  begin.reset();
+  EXPECT_EQ(fake::client().events, 1);
+}
+
+TEST_F(MockCards, EachKernelNamesItsLibrary) {
+  const auto backend = platform_->open(0);
+  ConvForward pointwise = sliced_convolution(1);
+  pointwise.shape.y = pointwise.shape.x = cuda::conv_axis(8, 1, 1, 0);
+  EXPECT_EQ(backend->library(kProduct), "cuBLASLt");
+  EXPECT_EQ(backend->library(pointwise), "cuBLASLt");
+  EXPECT_EQ(backend->library(sliced_convolution(1)), "cuDNN");
+  EXPECT_EQ(backend->library(Upsample{}), "Berth CUDA");
+}
+
 TEST_F(MockCards, SharedKernelsLaunchByKind) {
   const auto backend = platform_->open(0);
   EXPECT_THAT(launch(*backend, Upsample{{900, 4100}}, &ScratchNeed::least), ElementsAre("map"));

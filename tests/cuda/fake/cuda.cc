@@ -10,6 +10,8 @@
 
 struct CUevent_st {
   cudaStream_t stream = nullptr;
+  bool timed = false;
+  int milliseconds = 0;  // Each is recorded one after the last.
 };
 
 namespace {
@@ -235,9 +237,9 @@ cudaError_t cudaFree(void* region) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   ++client().events;
-  *event = new CUevent_st;
+  *event = new CUevent_st{.timed = (flags & cudaEventDisableTiming) == 0};
   return in_context();
 }
 
@@ -248,11 +250,21 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  static std::atomic<int> recorded = 0;
   event->stream = stream;
+  event->milliseconds = ++recorded;
   return in_context();
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t /*event*/) { return client().busy ? cudaErrorNotReady : in_context(); }
+
+cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { return cudaDeviceSynchronize(); }
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  require(start->timed && end->timed, "an event that is timed was made without timing");
+  *milliseconds = static_cast<float>(end->milliseconds - start->milliseconds);
+  return cudaEventQuery(end);
+}
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   client().waits.emplace_back(stream, event->stream);

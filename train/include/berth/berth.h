@@ -16,6 +16,8 @@
 #include "berth/placement/config.h"
 #include "berth/placement/devices.h"
 #include "berth/placement/log.h"
+#include "berth/placement/placement_log.h"
+#include "berth/placement/profiler.h"
 #include "berth/placement/scope.h"
 #include "berth/train/layers.h"
 #include "berth/train/loader.h"

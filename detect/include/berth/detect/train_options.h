@@ -23,6 +23,7 @@ struct TrainOptions {
   std::string name = "train";
   bool exist_ok = false;
   bool strict = false;
+  bool profile = false;
 
   std::string optimizer = "auto";
   std::optional<double> lr0;
@@ -56,6 +57,7 @@ void for_each_option(Options& o, const Visit& visit) {
   visit("name", o.name, "This run's folder; a number is added if it exists");
   visit("exist_ok", o.exist_ok, "Write into the folder even if it exists");
   visit("strict", o.strict, "Stop at any flaw in the data set");
+  visit("profile", o.profile, "Time each op in the first epoch, and write trace.json and profile.txt");
   visit("optimizer", o.optimizer, "SGD, AdamW, or auto: AdamW up to 10,000 updates and SGD beyond");
   visit("lr0", o.lr0, "The first learning rate; 0.01 for SGD, 0.01 / (4 + classes) for AdamW");
   visit("lrf", o.lrf, "The last learning rate, as a part of the first");

@@ -7,6 +7,7 @@
 #include "berth/detect/dataset.h"
 #include "berth/detect/metrics.h"
 #include "berth/detect/train_options.h"
+#include "berth/placement/profiler.h"
 
 namespace berth::detect {
 
@@ -41,6 +42,7 @@ struct TrainingProgress {
 
 struct EpochResult {
   TrainingProgress progress;
+  TimeShares time;       // Of the training batches, without validation.
   Scores scores;         // Of the moving average of the weights, on the val split.
   bool is_best = false;  // By mAP50-95.
 };
@@ -50,12 +52,16 @@ struct TrainingCallbacks {
   std::function<void(const TrainingPlan&)> on_start;
   std::function<void(const TrainingProgress&)> on_progress;  // A few times a second at most.
   std::function<void(const EpochResult&)> on_epoch;
+  std::function<void(const Profile&)> on_profile;  // Once its files are written.
 };
 
 struct TrainingResult {
   std::filesystem::path folder;
   EpochResult best;
 };
+
+// What to change if the device waited for data for over a fifth of an epoch, and for over a second. Otherwise empty.
+std::string data_advice(const TimeShares& time, int workers, int cores, int imgsz);
 
 // Trains on the current device. Writes args.yaml, results.csv, weights/best.safetensors and weights/last.safetensors
 // into a new folder. On the CPU, the same options and number of threads give the same weights, whatever `workers` is.

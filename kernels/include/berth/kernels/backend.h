@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "berth/kernels/dtype.h"
@@ -22,6 +23,17 @@ class Kernel;
 struct ScratchNeed {
   size_t least = 0;
   size_t wanted = 0;
+};
+
+// The moment at which a device gets to a point in its work, by its own clock. The back end outlives it.
+class Timestamp {
+ public:
+  virtual ~Timestamp() = default;
+
+  // Never waits.
+  virtual bool reached() = 0;
+  // Waits until this one is reached. `earlier` is from the same back end.
+  virtual double seconds_since(const Timestamp& earlier) = 0;
 };
 
 // One opened device. Kernels and copies take effect in the order of the calls, possibly after the call has returned, so
@@ -47,6 +59,11 @@ class Backend {
   // Waits for earlier work.
   virtual void download(void* host, const void* device, size_t bytes) = 0;
   virtual void synchronize() = 0;
+
+  // Whose code runs the kernel, for the placement log and the profiler. The text lives as long as the back end.
+  virtual std::string_view library(const Kernel& kernel);
+  // Marks the end of the work issued so far. The default waits for that work, and reads the host's clock.
+  virtual std::unique_ptr<Timestamp> timestamp();
 };
 
 struct PhysicalDevice {

@@ -42,6 +42,10 @@ class Device {
   kernels::Backend& backend() const;
   // Issues a kernel, with scratch memory from the allocator.
   void launch(const kernels::Kernel& kernel) const;
+  // Copies to and from this device's `memory`, which copy_counts() counts. Host memory may be reused on return.
+  void upload(void* memory, const void* host, size_t bytes) const;
+  void download(void* host, const void* memory, size_t bytes) const;
+  void receive(void* memory, const Device& source, const void* source_memory, size_t bytes) const;
 
   State& state() const { return *state_; }
 

@@ -26,7 +26,7 @@ class DeviceScope {
 
  private:
   friend Device current_device();
-  friend Device place(std::string_view op_type, std::string_view name, const Device* inputs);
+  friend class PlacedOp;
 
   struct Target {
     std::optional<Device> device;

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "berth/placement/profiler.h"
+
 namespace berth {
 
 // The numbers below `count`, in an order that depends on the seed and the epoch alone. It draws from a substream of
@@ -56,7 +58,8 @@ class Loader {
   // Empty after the last item. Throws what making this item threw, and a later call goes on with the following one.
   std::optional<Item> next() {
     std::optional<Item> item;
-    state_->tasks.next([&](int64_t index) { item = std::exchange(state_->slot(index), std::nullopt); });
+    wait_for_data(
+        [&] { state_->tasks.next([&](int64_t index) { item = std::exchange(state_->slot(index), std::nullopt); }); });
     return item;
   }
 
