@@ -14,7 +14,8 @@ template <class Make>
 void register_ops(const std::string& library, Make make) {
   const auto add = [&](const std::string& name, auto op) {
     for (const bool recording : {false, true}) {
-      const std::string title = name + (recording ? "/recording/" : "/plain/") + library;
+      std::string title = name;
+      title.append(recording ? "/recording/" : "/plain/").append(library);
       benchmark::RegisterBenchmark(title.c_str(), [=](benchmark::State& state) {
         const auto a = make(recording);
         const auto b = make(recording);

@@ -28,9 +28,12 @@ int main() try {
   berth::Tensor loss;
   berth::reset_copy_counts();
   for (int step = 0; step < kSteps; ++step) {
-    std::vector<float> xs;
-    std::vector<float> sines;
-    for (int i = 0; i < kBatch; ++i) sines.push_back(std::sin(xs.emplace_back(random.uniform(-3, 3))));
+    std::vector<float> xs(kBatch);
+    std::vector<float> sines(kBatch);
+    for (int i = 0; i < kBatch; ++i) {
+      xs[i] = random.uniform(-3, 3);
+      sines[i] = std::sin(xs[i]);
+    }
 
     const berth::DeviceScope first(devices[0]);
     const berth::Tensor hidden = berth::silu(front(berth::constant(xs, {kBatch, 1})));

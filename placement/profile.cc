@@ -59,7 +59,7 @@ std::vector<Line> group(const std::vector<ProfileRow>& rows, const Grouping& by,
   std::vector<Line> lines;
   lines.reserve(named.size());
   for (auto& entry : named) lines.push_back(std::move(entry.second));
-  std::stable_sort(lines.begin(), lines.end(), [](const Line& a, const Line& b) { return a.seconds() > b.seconds(); });
+  std::sort(lines.begin(), lines.end(), [](const Line& a, const Line& b) { return a.seconds() > b.seconds(); });
   if (lines.size() <= most_lines) return lines;
   Line rest{fmt::format("({} more)", lines.size() - most_lines)};
   for (; lines.size() > most_lines; lines.pop_back()) rest.add(lines.back());
