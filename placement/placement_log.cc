@@ -60,6 +60,7 @@ std::string device_mapping() {
 
 // The user asked for these lines by name, so no log level hides them.
 void write_text(const PlacementRecord& record, SeenLines& seen) {
+  if (record.op == "read") return;  // To TensorFlow, fetching a result is no op.
   const std::string line = fmt::format("{}: ({}): {}{}\n", record.name, record.type, kTask, record.device.name());
   const std::string text = seen.empty() ? device_mapping() + line : line;
   if (seen.is_new(line)) std::fwrite(text.data(), 1, text.size(), stderr);
