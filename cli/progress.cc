@@ -5,23 +5,31 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 
 namespace berth::cli {
 
 Progress::Progress() : on_terminal_(isatty(STDERR_FILENO) != 0) {}
 
+int Progress::columns() const {
+  if (!on_terminal_) return INT_MAX;
+  winsize window{};
+  return ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
+}
+
 void Progress::update(const std::string& text, double done) {
   if (!on_terminal_) {
-    if (done < 1 && std::chrono::steady_clock::now() - last_line_ > std::chrono::seconds(30)) print(text);
+    if (done < 1 && std::chrono::steady_clock::now() - last_line_ > std::chrono::seconds(30)) {
+      print(fmt::format("{} ({:.0f}%)", text, 100 * done));
+    }
     return;
   }
-  winsize window{};
-  const int columns = ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
-  const int room = std::min(columns - static_cast<int>(text.size()) - 4, 20);
+  const int width = columns();
+  const int room = std::min(width - static_cast<int>(text.size()) - 4, 20);
   const std::string bar = room < 4 ? "" : fmt::format(" [{:<{}}]", std::string(std::lround(done * room), '#'), room);
   // A line that wrapped could not be redrawn. The cursor is left at its start, so that a message overwrites it.
-  fmt::print(stderr, "{}\x1b[K\r", (text + bar).substr(0, columns - 1));
+  fmt::print(stderr, "{}\x1b[K\r", (text + bar).substr(0, width - 1));
   drawn_ = true;
 }
 

@@ -13,6 +13,8 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
+  // How long a line may be.
+  int columns() const;
   // `done` is from 0 to 1. The text is ASCII.
   void update(const std::string& text, double done);
   // Prints a line that stays.

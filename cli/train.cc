@@ -3,6 +3,7 @@
 #include "berth/placement/devices.h"
 #include "berth/placement/scope.h"
 #include "device_options.h"
+#include "interruption.h"
 #include "profile_report.h"
 #include "progress.h"
 #include "scores.h"
@@ -26,24 +27,27 @@ void announce(const detect::TrainingPlan& plan) {
   fmt::print(stderr, "folder     {}\n", plan.folder.string());
 }
 
+// Short enough to leave room for the bar on a terminal of 80 columns.
 std::string status(const detect::TrainingProgress& now, int epochs, const Device& device) {
-  return fmt::format("{:>{}}/{} {}:{} {}  box {:.3f} cls {:.3f} dfl {:.3f}  {:.1f} img/s  {} left", now.epoch,
-                     fmt::formatted_size("{}", epochs), epochs, device.type(), device.index(),
-                     format_bytes(get_memory_info(device).reserved), now.losses[0], now.losses[1], now.losses[2],
-                     now.images_per_s, format_duration(now.seconds_left));
+  return fmt::format("{}/{} {}:{} {}, loss {:.2f} {:.2f} {:.2f}, {:.{}f} img/s, {} left", now.epoch, epochs,
+                     device.type(), device.index(), format_bytes(get_memory_info(device).reserved), now.losses[0],
+                     now.losses[1], now.losses[2], now.images_per_s, now.images_per_s < 100 ? 1 : 0,
+                     format_duration(now.seconds_left));
 }
 
 // The losses and speed are the training batches', as are the three shares of time.
-std::string epoch_line(const detect::EpochResult& epoch, int epochs, const Device& device) {
-  static constexpr const char* kColumns =
-      "{:>9} {:>6} {:>10} {:>7} {:>7} {:>7} {:>7} {:>9} {:>8} {:>6} {:>5} {:>8} {:>8}";
+// A narrow line leaves out what the status line shows too.
+std::string epoch_line(const detect::EpochResult& epoch, int epochs, const Device& device, bool narrow) {
+  const auto columns =
+      fmt::runtime(narrow ? "{0:>9} {3:>7} {4:>7} {5:>7} {6:>6} {7:>9} {8:>7} {9:>5} {10:>5} {11:>8}"
+                          : "{:>9} {:>6} {:>10} {:>7} {:>7} {:>7} {:>7} {:>9} {:>8} {:>6} {:>5} {:>8} {:>8}");
   const auto fixed = [](double value, int digits = 3) { return fmt::format("{:.{}f}", value, digits); };
   const auto percent = [&](double share) { return fixed(100 * share, 0) + '%'; };
   const detect::TrainingProgress& now = epoch.progress;
-  const std::string heading = fmt::format(kColumns, "epoch", "device", "memory", "box", "cls", "dfl", "mAP50",
+  const std::string heading = fmt::format(columns, "epoch", "device", "memory", "box", "cls", "dfl", "mAP50",
                                           "mAP50-95", "img/s", "data", "copy", "compute", "left");
   return (now.epoch % 25 == 1 ? heading + '\n' : "") +
-         fmt::format(kColumns, fmt::format("{}/{}", now.epoch, epochs),
+         fmt::format(columns, fmt::format("{}/{}", now.epoch, epochs),
                      fmt::format("{}:{}", device.type(), device.index()),
                      format_bytes(get_memory_info(device).reserved), fixed(now.losses[0]), fixed(now.losses[1]),
                      fixed(now.losses[2]), fixed(epoch.scores.all.map50), fixed(epoch.scores.all.map50_95),
@@ -71,23 +75,29 @@ class Train final : public Command {
     Progress progress;
     detect::TrainingPlan plan;
     double seconds = 0;
+    std::string farewell = "Stopped before any weights were saved";
     auto times = nlohmann::ordered_json::array();
+    const auto on_start = [&](const detect::TrainingPlan& decided) {
+      announce(plan = decided);
+      defer_interruption();
+    };
     const auto on_progress = [&](const detect::TrainingProgress& now) {
-      progress.update(fmt::format("{}  {}/{}", status(now, plan.epochs, device), now.batch, now.batches),
+      stop_if_interrupted(farewell);
+      progress.update(status(now, plan.epochs, device),
                       static_cast<double>(now.batch) / static_cast<double>(now.batches));
     };
     const auto on_epoch = [&](const detect::EpochResult& epoch) {
       seconds = epoch.progress.seconds;
-      progress.print(epoch_line(epoch, plan.epochs, device));
+      progress.print(epoch_line(epoch, plan.epochs, device, progress.columns() < 110));
+      farewell = fmt::format("Stopped. The weights up to epoch {} are in {}", epoch.progress.epoch,
+                             (plan.folder / "weights").string());
       times.push_back({{"seconds", epoch.time.seconds},
                        {"waiting_for_data", epoch.time.waiting_for_data},
                        {"copying", epoch.time.copying},
                        {"computing", epoch.time.computing}});
     };
     const auto on_profile = [&](const Profile& profile) { progress.print(profile_summary(profile, plan.folder)); };
-    const auto [folder, best] =
-        detect::train(options_, {[&plan](const detect::TrainingPlan& decided) { announce(plan = decided); },
-                                 on_progress, on_epoch, on_profile});
+    const auto [folder, best] = detect::train(options_, {on_start, on_progress, on_epoch, on_profile});
 
     const std::string weights = folder / "weights" / "best.safetensors";
     Report report = report_scores(best.scores, plan.classes);
