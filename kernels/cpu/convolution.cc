@@ -10,17 +10,12 @@ bool is_depthwise(const ConvShape& shape) {
   return shape.groups > 1 && shape.groups == shape.in_channels && shape.groups == shape.out_channels;
 }
 
-bool is_pointwise(const ConvShape& shape) {
-  const auto fits = [](const ConvAxis& axis) { return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0; };
-  return fits(shape.y) && fits(shape.x) && shape.groups == 1;
-}
-
 template <class K>
 void correlate(const K& kernel, Scratch& scratch) {
   const Correlation c(kernel);
   if (is_depthwise(kernel.shape)) return correlate_depthwise(c, scratch);
   if (winograd_pays(kernel.shape)) return correlate_winograd(c, scratch);
-  if (!is_pointwise(kernel.shape)) return correlate_directly(c, scratch);
+  if (!kernel.shape.is_pointwise()) return correlate_directly(c, scratch);
   run(Matmul{.m = int64_t{c.batch} * c.y.out * c.x.out,
              .n = c.out_channels,
              .k = c.in_channels,

@@ -33,11 +33,6 @@ Sized weights_of(const ConvShape& shape, Buffer weights) {
   return {{weights, cols}, shape.out_channels, cols};
 }
 
-bool is_matrix_product(const ConvShape& shape) {
-  const auto pointwise = [](const ConvAxis& axis) { return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0; };
-  return shape.groups == 1 && pointwise(shape.y) && pointwise(shape.x);
-}
-
 // A row-major matrix is its own transpose in column-major order, so c = a * b is computed as c' = b' * a'.
 Lowering product(const Sized& a, bool transpose_a, const Sized& b, bool transpose_b, const Sized& c, bool accumulate) {
   const auto operand = [](const Sized& stored, bool transposed) {
@@ -115,7 +110,7 @@ Lowering lower(const ConvForward& kernel, std::byte* scratch) {
   const Sized x = input_of(kernel.shape, kernel.x);
   const Sized w = weights_of(kernel.shape, kernel.weights);
   const Sized y = output_of(kernel.shape, kernel.y);
-  Lowering steps = is_matrix_product(kernel.shape)
+  Lowering steps = kernel.shape.is_pointwise()
                        ? product(x, false, w, true, y, false)
                        : convolution({Direction::kForward, kernel.shape, kernel.x.buffer.dtype}, x, w, y, scratch);
   if (kernel.bias != nullptr) {
@@ -131,7 +126,7 @@ Lowering lower(const ConvDataGradient& kernel, std::byte* scratch) {
   const Sized dx = input_of(kernel.shape, kernel.dx);
   const Sized w = weights_of(kernel.shape, kernel.weights);
   const Sized dy = output_of(kernel.shape, kernel.dy);
-  if (is_matrix_product(kernel.shape)) return product(dy, false, w, false, dx, kernel.accumulate);
+  if (kernel.shape.is_pointwise()) return product(dy, false, w, false, dx, kernel.accumulate);
   return convolution({Direction::kDataGradient, kernel.shape, kernel.dy.buffer.dtype, kernel.accumulate}, dx, w, dy,
                      scratch);
 }
@@ -141,7 +136,7 @@ Lowering lower(const ConvWeightGradient& kernel, std::byte* scratch) {
   const Sized x = input_of(kernel.shape, kernel.x);
   const Sized dw = weights_of(kernel.shape, {kernel.dweights, DType::kFloat32});
   const Sized dy = output_of(kernel.shape, kernel.dy);
-  if (is_matrix_product(kernel.shape)) return product(dy, true, x, false, dw, kernel.accumulate);
+  if (kernel.shape.is_pointwise()) return product(dy, true, x, false, dw, kernel.accumulate);
   return convolution({Direction::kWeightGradient, kernel.shape, kernel.x.buffer.dtype, kernel.accumulate}, x, dw, dy,
                      scratch);
 }

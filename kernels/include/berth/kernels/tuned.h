@@ -43,6 +43,12 @@ struct ConvShape {
   ConvAxis y;
   ConvAxis x;
 
+  // Whether the convolution is a matrix product, with a row for each pixel.
+  bool is_pointwise() const {
+    const auto fits = [](const ConvAxis& axis) { return axis.kernel == 1 && axis.stride == 1 && axis.padding == 0; };
+    return groups == 1 && fits(y) && fits(x);
+  }
+
   bool operator==(const ConvShape&) const = default;
 };
 
