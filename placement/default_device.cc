@@ -1,5 +1,6 @@
 #include "default_device.h"
 
+#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -37,6 +38,9 @@ class Failures {
  private:
   std::vector<std::pair<std::string, std::string>> all_;
 };
+
+// A library that loads stays loaded, as the CUDA back end will want it next.
+bool has_driver_library() { return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr; }
 
 Device first_part(Family& gpus, const Hardware* card) {
   auto& parts = gpus.logical();
@@ -90,7 +94,9 @@ DeviceChoice choose_default_device(bool announce) {
 std::optional<std::string> reason_for_cpu(Family& gpus) {
   if (auto hidden = cards_hidden_by_environment()) return hidden;
   if (gpus.is_hidden()) return gpus.absence();
-  if (gpus.hardware().empty() && !find_nvidia_card()) return "this machine has no NVIDIA GPU";
+  // Loading NVIDIA's libraries takes 200 MiB, which is not spent where they could find nothing.
+  const bool hopeless = gpus.needs_loading() && !has_driver_library();
+  if (!find_nvidia_card() && (hopeless || gpus.hardware().empty())) return "this machine has no NVIDIA GPU";
   return std::nullopt;
 }
 
