@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cmath>
@@ -74,7 +75,10 @@ class Pool {
     for (int thread = static_cast<int>(workers_.size()) + 1; thread < size_; ++thread) {
       workers_.emplace_back([this, thread] { serve(thread); });
     }
-    count_ = count;
+    for (int thread = 0, size = size_; thread < size; ++thread) {
+      shares_[thread].next.store(count * thread / size, std::memory_order_relaxed);
+      shares_[thread].end = count * (thread + 1) / size;
+    }
     function_ = function;
     context_ = context;
     unfinished_ = count;
@@ -85,6 +89,21 @@ class Pool {
   }
 
  private:
+  struct alignas(64) Share {
+    std::atomic<int64_t> next = 0;
+    int64_t end = 0;
+  };
+
+  // The caller has claimed a task, so some share has one left. A thread starts with its own, and so tends to read what
+  // it wrote in the kernel before, which is still in its own core's caches.
+  int64_t pick(int thread) {
+    for (;; thread = (thread + 1) % size_) {
+      Share& share = shares_[thread];
+      if (share.next.load(std::memory_order_relaxed) >= share.end) continue;
+      if (const int64_t task = share.next++; task < share.end) return task;
+    }
+  }
+
   void serve(int thread) {
     while (!stopping_) {
       take_tasks(thread);
@@ -95,7 +114,7 @@ class Pool {
   void take_tasks(int thread) {
     for (int64_t left = unclaimed_; left > 0;) {
       if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
-      function_(context_, count_ - left, thread);
+      function_(context_, pick(thread), thread);
       if (--unfinished_ == 0) done_.notify();
       left = unclaimed_;
     }
@@ -104,7 +123,7 @@ class Pool {
   std::mutex caller_;
   std::atomic<int> size_ = std::min(available_cores(), kMaxThreads);
   std::vector<std::thread> workers_;
-  int64_t count_ = 0;
+  std::array<Share, kMaxThreads> shares_;
   kernels::TaskFunction function_ = nullptr;
   const void* context_ = nullptr;
   alignas(64) std::atomic<int64_t> unclaimed_ = 0;
