@@ -9,3 +9,6 @@ foreach(source ${sources})
 endforeach()
 
 add_subdirectory(peers)
+if(TARGET berth_cuda)
+  add_subdirectory(timeline)
+endif()

@@ -12,28 +12,37 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .host import BCCD, Host, with_data
+from .host import BCCD, Host, with_data, with_variables
 from .steps import FAILED, Command, Outcome, Outcomes, Step, no_report
 from .verdict import Row, trouble, trouble_in
 
 ON_CARD = "*/Gpu:*/GPU"
-OP_TABLE, TUNING, OTHERS = "The op table", "The test of tuning", "The other tests on the card"
+OP_TABLE, PARITY, STREAMS = "The op table", "The detectors' parity with PyTorch", "The allocator's stream tests"
+OWN_KERNELS, TUNING, OTHERS = "Berth's own convolutions", "The test of tuning", "The other tests on the card"
 # A case belongs to the first suite that its name matches.
 SUITES = {
     OP_TABLE: "OpTable",
-    "Both detectors' parity with PyTorch": "Parity",
-    "The allocator's stream tests": "AllocatorStreams",
+    PARITY: "Parity",
+    STREAMS: "AllocatorStreams",
+    OWN_KERNELS: "OwnKernels",
     TUNING: "Tuning",
     OTHERS: "",
 }
 PLAIN = "plain"
 # Failed API calls are left to the tests, and races inside NVIDIA's kernels to NVIDIA.
 TOOLS = {"memcheck": ["--report-api-errors", "no"], "racecheck": ["--kernel-name", "kns=berth"]}
+# Racecheck fails inside the libraries' 16-bit kernels, so it runs only the suites and rows that call none of those.
+SUITES_OF = {PLAIN: list(SUITES), "memcheck": list(SUITES), "racecheck": [OP_TABLE, PARITY, STREAMS, OWN_KERNELS]}
+LIBRARY_ROWS = "conv|matmul|linear|attention|einsum"
 # It checked nothing. After the second it may exit with 0.
 SANITIZER_FAULTS = ("Device not supported", "terminated before first instrumented API call")
-# What the same run is held to on a CPU.
-LEAST_MAP50, LEAST_MAP50_95 = 0.78, 0.48
-UNBROKEN, KILLED, RESUMED = "BCCD", "BCCD, killed", "BCCD, resumed"
+# The least mAP50 and mAP50-95 of 50 epochs on BCCD, which are about 0.05 under what a CPU reaches.
+DETECTORS = {
+    "yolov8n": (0.78, 0.48),
+    "yolo11n": (0.78, 0.48),
+    "yolo26n": (0.78, 0.48),
+    "ssd-mobilenetv2": (0.71, 0.42),
+}
 
 
 def devices(host: Host) -> Iterator[Step]:
@@ -91,6 +100,8 @@ def suite_steps(host: Host, tool: str, suites: list[str]) -> Iterator[Step]:
         for program, cases in programs.items():
             key = f"{tool}-{program.name}-{SUITES[suite]}"
             command = host.program(*prefix, program, f"--gtest_filter={':'.join(cases)}", cache=key)
+            if tool == "racecheck":
+                command = with_variables(command, BERTH_TEST_FLOAT32_ROWS=LIBRARY_ROWS)
             if prefix and not sanitizer:
                 command = replace(command, obstacle="compute-sanitizer is not installed")
             yield gtest(f"{suite}, {tool}: {program.name}", command, host.scratch / f"{key}.json", lane=key)
@@ -102,7 +113,7 @@ def tests(host: Host) -> Iterator[Step]:
 
 def sanitizer(host: Host) -> Iterator[Step]:
     for tool in TOOLS:
-        yield from suite_steps(host, tool, [suite for suite in SUITES if suite != OP_TABLE])
+        yield from suite_steps(host, tool, [suite for suite in SUITES_OF[tool] if suite != OP_TABLE])
 
 
 def table_sanitizer(host: Host) -> Iterator[Step]:
@@ -124,26 +135,38 @@ def tensors_digest(checkpoint: Path) -> str:
     return hashlib.sha256(content[8 + int.from_bytes(content[:8], "little") :]).hexdigest()
 
 
-def bccd(host: Host) -> Iterator[Step]:
+def bccd_names(model: str) -> tuple[str, str, str]:
+    """Of the unbroken run, the killed one, and its resumption."""
+    return f"BCCD, {model}", f"BCCD, {model}, killed", f"BCCD, {model}, resumed"
+
+
+def bccd_runs(host: Host, model: str) -> Iterator[Step]:
     epochs, *size = (4, "imgsz=64", "fraction=48") if host.rehearsal else (50, "imgsz=320")
+    unbroken, killed, resumed = bccd_names(model)
+    project = host.scratch / model
 
     def train(name: str, run: str, *options: str, after: str = "") -> Step:
         def read(stdout: str) -> dict[str, Any]:
             report: dict[str, Any] = json.loads(stdout)
-            return report | {"digest": tensors_digest(host.scratch / run / "weights/last.safetensors")}
+            return report | {"digest": tensors_digest(project / run / "weights/last.safetensors")}
 
         command = with_data(host.berth("train", *options, cache="bccd"))
         return Step(name, command, lane="bccd", after=after, read=read)
 
     def epochs_done() -> int:
-        table = host.scratch / "broken/results.csv"
+        table = project / "broken/results.csv"
         return table.read_text().count("\n") - 1 if table.exists() else 0
 
-    options = [f"data={BCCD}", "model=yolov8n", f"epochs={epochs}", *size, f"project={host.scratch}"]
-    yield train(UNBROKEN, "unbroken", *options, "name=unbroken")
-    killed = train(KILLED, "broken", *options, "name=broken", after=UNBROKEN)
-    yield replace(killed, watch=lambda _: epochs_done() >= epochs // 2, read=lambda _: {"epochs": epochs_done()})
-    yield train(RESUMED, "broken", f"resume={host.scratch / 'broken'}", after=KILLED)
+    options = [f"data={BCCD}", f"model={model}", f"epochs={epochs}", *size, f"project={project}"]
+    yield train(unbroken, "unbroken", *options, "name=unbroken")
+    doomed = train(killed, "broken", *options, "name=broken", after=unbroken)
+    yield replace(doomed, watch=lambda _: epochs_done() >= epochs // 2, read=lambda _: {"epochs": epochs_done()})
+    yield train(resumed, "broken", f"resume={project / 'broken'}", after=killed)
+
+
+def bccd(host: Host) -> Iterator[Step]:
+    for model in DETECTORS:
+        yield from bccd_runs(host, model)
 
 
 def suite_row(outcomes: Outcomes, suite: str, tool: str) -> Row:
@@ -169,21 +192,23 @@ def suite_row(outcomes: Outcomes, suite: str, tool: str) -> Row:
     return row.judge(value, True)
 
 
-def accuracy_row(outcomes: Outcomes) -> Row:
-    row = Row("BCCD, mAP50 and mAP50-95", f"At least {LEAST_MAP50} and {LEAST_MAP50_95}")
-    if note := trouble_in(outcomes, UNBROKEN):
+def accuracy_row(outcomes: Outcomes, model: str) -> Row:
+    name, (least50, least50_95) = bccd_names(model)[0], DETECTORS[model]
+    row = Row(f"{name}, mAP50 and mAP50-95", f"At least {least50} and {least50_95}")
+    if note := trouble_in(outcomes, name):
         return row.lacks(note)
-    map50, map50_95 = (outcomes[UNBROKEN].report[key] for key in ("map50", "map50_95"))
-    return row.judge(f"{map50:.3f} and {map50_95:.3f}", map50 >= LEAST_MAP50 and map50_95 >= LEAST_MAP50_95)
+    map50, map50_95 = (outcomes[name].report[key] for key in ("map50", "map50_95"))
+    return row.judge(f"{map50:.3f} and {map50_95:.3f}", map50 >= least50 and map50_95 >= least50_95)
 
 
-def resume_row(outcomes: Outcomes) -> Row:
-    row = Row("BCCD, killed and resumed", "Bit-identical")
-    if outcomes[RESUMED].status == FAILED:
-        return row.judge("", False, trouble_in(outcomes, RESUMED))
-    if note := trouble_in(outcomes, UNBROKEN, KILLED, RESUMED):
+def resume_row(outcomes: Outcomes, model: str) -> Row:
+    names = bccd_names(model)
+    row = Row(f"{names[0]}, killed and resumed", "Bit-identical")
+    if outcomes[names[-1]].status == FAILED:
+        return row.judge("", False, trouble_in(outcomes, names[-1]))
+    if note := trouble_in(outcomes, *names):
         return row.lacks(note)
-    unbroken, killed, resumed = (outcomes[name].report for name in (UNBROKEN, KILLED, RESUMED))
+    unbroken, killed, resumed = (outcomes[name].report for name in names)
     if killed["epochs"] >= unbroken["epochs"]:
         return row.lacks("the run ended before it could be killed")
     is_same = unbroken["digest"] == resumed["digest"]
@@ -192,8 +217,9 @@ def resume_row(outcomes: Outcomes) -> Row:
 
 
 def rows(outcomes: Outcomes) -> Iterator[Row]:
-    for suite in SUITES:
-        for tool in (PLAIN, *TOOLS):
+    for tool, suites in SUITES_OF.items():
+        for suite in suites:
             yield suite_row(outcomes, suite, tool)
-    yield accuracy_row(outcomes)
-    yield resume_row(outcomes)
+    for model in DETECTORS:
+        yield accuracy_row(outcomes, model)
+        yield resume_row(outcomes, model)

@@ -9,7 +9,8 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .steps import Command
+from . import timeline
+from .steps import Command, Step
 
 BUNDLE = Path(__file__).resolve().parent.parent
 BCCD = BUNDLE / "data/bccd/yolo"
@@ -91,6 +92,23 @@ class Host:
 
     def berth(self, verb: str, *options: str, cache: str = "timed") -> Command:
         return self.program(self.bin / "berth", verb, *options, f"device={self.device}", "--json", cache=cache)
+
+    def traced(self, name: str, key: str, command: Command) -> Step:
+        """Leaves the kernels of the command's last replayed step in two files beside the results."""
+        records, library = self.scratch / f"{key}.tsv", self.scratch / "lib/libberth_timeline.so"
+
+        def read(_: str) -> str:
+            step = timeline.last_step(records)
+            folder = self.out.with_name(f"{self.out.stem}-timelines")
+            folder.mkdir(exist_ok=True)
+            (folder / f"{key}.tsv").write_text(timeline.listing(step))
+            (folder / f"{key}.txt").write_text(timeline.summary(step))
+            return timeline.summary(step).partition("\n")[0]
+
+        command = with_variables(command, TIMELINE=str(records), CUDA_INJECTION64_PATH=str(library))
+        if self.rehearsal or not library.exists():
+            command = replace(command, obstacle="it needs a card, and a build with CUPTI")
+        return Step(name, command, seconds=3, read=read)
 
     def peer(self, script: str, *words: str | Path, cache: str = "timed") -> Command:
         """A script of bench/peers, which must not see the libraries that Berth brings."""

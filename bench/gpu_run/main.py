@@ -16,20 +16,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import checks, memory, speed
+from . import checks, memory, runs, speed
 from .host import BUNDLE, Host
-from .steps import FAILED, OUT_OF_TIME, Outcome, Outcomes, Runner, Step, excerpt
+from .steps import FAILED, NOT_RUN, OUT_OF_TIME, Outcome, Outcomes, Runner, Step, excerpt
 from .verdict import Row, markdown, merge
 
-VERSION = 2
+VERSION = 3
+JOBS = (checks, speed, runs, memory)
 PARTS: dict[str, Callable[[Host], Iterator[Step]]] = {
     "devices": checks.devices,
     "tests": checks.tests,
     "sanitizer": checks.sanitizer,
     "table_sanitizer": checks.table_sanitizer,
     "bccd": checks.bccd,
+    "detectors": speed.detectors,
     **speed.CASES,
-    "epochs": speed.epochs,
+    "max_autotune": speed.max_autotune,
+    "amx": speed.amx,
+    "starts": runs.starts,
+    "epochs": runs.epochs,
     "profile": speed.profile,
     "options": speed.options,
     "limit": memory.limit,
@@ -37,18 +42,21 @@ PARTS: dict[str, Callable[[Host], Iterator[Step]]] = {
     "all_tests": checks.all_tests,
     "micro": speed.micro,
 }
-# Each fits one command, and has work that times nothing for as long as its peers compile.
+# Each fits one command. Only the last three wait for PyTorch to compile.
 GROUPS = {
-    "first": ["devices", "tests", "sanitizer", "bccd", "yolov8n_16", "profile", "options", "limit", "allocators"],
-    "second": ["table_sanitizer", "yolov8n_64", "yolov8s_16"],
-    "third": ["all_tests", "epochs", "ssd_16"],
+    "check": ["devices", "tests", "bccd"],
+    "berth": ["detectors"],
+    "sanitize": ["sanitizer", "table_sanitizer"],
+    "runs": ["starts", "options", "limit", "allocators", "amx", "epochs"],
+    "peers": ["yolov8n_16", "yolo11n_16", "yolo26n_16"],
+    "large_peers": ["yolov8n_64", "yolov8l_16", "ssd_16"],
 }
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="run", description=__doc__)
     names = ", ".join([*GROUPS, *PARTS])
-    parser.add_argument("parts", nargs="*", default=["first"], help=f"any of {names} (default: first)")
+    parser.add_argument("parts", nargs="*", default=["check", "berth"], help=f"any of {names} (default: check berth)")
     parser.add_argument("--out", type=Path, default=Path(time.strftime("results-%Y%m%d-%H%M%S.json")))
     parser.add_argument("--seconds", type=float, default=470, help="the limit for everything (default: 470)")
     parser.add_argument("--device", choices=("gpu", "cpu"), default="gpu", help="cpu rehearses, at tiny sizes")
@@ -62,8 +70,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def tables(files: list[Path]) -> str:
-    """One for each card and commit that the results are of."""
-    runs: dict[str, list[list[Row]]] = defaultdict(list)
+    """One for each card and commit that the results are of. Figures whose parts were not asked for are left out."""
+    by_heading: dict[str, list[list[Row]]] = defaultdict(list)
     for file in files:
         try:
             results = json.loads(file.read_text())
@@ -75,8 +83,11 @@ def tables(files: list[Path]) -> str:
         heading = f"Berth {results['commit']} on {results['card']}, beside {results['peers']}."
         if results["rehearsal"]:
             heading = f"**A rehearsal, at tiny sizes and with nothing compiled: its figures mean nothing.** {heading}"
-        runs[heading].append([row for job in (checks, speed, memory) for row in job.rows(outcomes)])
-    return "\n\n".join(f"{heading}\n\n{markdown(merge(rows))}" for heading, rows in runs.items())
+        by_heading[heading].append([row for job in JOBS for row in job.rows(outcomes)])
+    return "\n\n".join(
+        f"{heading}\n\n{markdown([row for row in merge(rows) if row.note != NOT_RUN.status])}"
+        for heading, rows in by_heading.items()
+    )
 
 
 def measure(host: Host, parts: list[str], deadline: float) -> int:
@@ -97,7 +108,8 @@ def measure(host: Host, parts: list[str], deadline: float) -> int:
             print(excerpt(outcome.output, 1200).rstrip(), file=sys.stderr)
 
     print(host.no_card or f"On {host.card}", file=sys.stderr)
-    steps = [step for part in parts for step in PARTS[part](host)]
+    # Several parts time the same step of Berth's, which runs once.
+    steps = list({step.name: step for part in parts for step in PARTS[part](host)}.values())
     runner = Runner(BUNDLE, deadline, record)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: runner.stop.set())

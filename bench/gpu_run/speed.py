@@ -1,20 +1,15 @@
-"""Training steps and whole epochs beside PyTorch's: their time, and the memory that a step reserves."""
+"""The detectors' training steps beside PyTorch's: their time, and the memory that they reserve."""
 
-import csv
 import itertools
 import os
-import shutil
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from .host import BCCD, Host, with_data
 from .steps import Command, Outcome, Outcomes, Step, no_report
 from .verdict import MET, NOT_MEASURED, Row, trouble, trouble_in
 
-TUNING = "Berth while it tunes"
 BERTH, TRAINER, EAGER, GRAPHS, AUTOTUNE = "Berth", "Ultralytics' trainer", "eager", "reduce-overhead", "max-autotune"
 # Each figure is the time with the first option over the time with the second.
 DEFAULTS = "defaults"
@@ -23,9 +18,9 @@ OPTIONS = {
     "The gain of tuning": (DEFAULTS, "tune=true"),
     "The cost of determinism": (DEFAULTS, "deterministic=false"),
 }
-EPOCHS, EPOCHS_UNCACHED, EPOCHS_PEER = "Epochs, Berth", "Epochs, Berth with cache=false", "Epochs, Ultralytics"
-LEAST_EPOCH_SPEED = 3
-MOST_MEMORY = 0.5
+HOST_STEP, HOST_PEER = "The host's processor, Berth", "The host's processor, PyTorch in bfloat16"
+LEAST_AMX_SPEED = 2
+MOST_MEMORY = 0.4
 
 
 @dataclass(frozen=True)
@@ -36,8 +31,10 @@ class Case:
     model: str
     imgsz: int
     batch: int
-    least_speed: float
+    least_speed: float | None = None
     most_ms: float | None = None
+    # What version 0.1.0 reserved.
+    most_mib: int | None = None
 
     @property
     def peers(self) -> tuple[str, ...]:
@@ -53,81 +50,75 @@ class Case:
     def bench(self, host: Host, *options: str, steps: int = 200, cache: str = "timed") -> Command:
         return host.berth("bench", *self.settings(host, steps), *options, cache=cache)
 
+    def peer(self, host: Host, script: str, *options: str, cache: str = "timed") -> Command:
+        device = f"--device={'cpu' if host.rehearsal else 'cuda:0'}"
+        return host.peer(script, *self.settings(host, 60), device, *options, cache=cache)
+
+    def peer_step(self, host: Host, *options: str, cache: str = "timed") -> Command:
+        precision = [] if host.rehearsal else ["--bf16"]
+        return self.peer(host, "peer_step.py", "--channels-last", *precision, *options, cache=cache)
+
+    def timed(self, host: Host) -> Step:
+        return Step(self.name(BERTH), self.bench(host, steps=50), seconds=3)
+
+    def alone(self, host: Host) -> Iterator[Step]:
+        yield self.timed(host)
+        yield host.traced(self.name("timeline"), f"{self.model}_{self.batch}", self.bench(host, steps=3))
+
+    def compiled(self, host: Host, mode: str) -> Iterator[Step]:
+        command = self.peer_step(host, f"--compile={mode}", cache=f"{self.model}-{self.batch}-{mode}")
+        # The timed process then finds its kernels compiled, and has cuDNN try its own on an idle card.
+        name = self.name(f"compiling for {mode}")
+        yield Step(name, replace(command, words=(*command.words, "--steps=1")), lane=name, read=no_report)
+        yield Step(self.name(mode), command, seconds=35, after=name)
+
     def __call__(self, host: Host) -> Iterator[Step]:
-        settings = [*self.settings(host, 60), f"--device={'cpu' if host.rehearsal else 'cuda:0'}"]
-        eager = [*settings, "--channels-last", *([] if host.rehearsal else ["--bf16"])]
-        # As for the peers, what trying kernels takes is left out of the peak.
-        yield Step(self.name(TUNING), self.bench(host, "tune=true", steps=1), seconds=15)
-        yield Step(self.name(BERTH), self.bench(host, "tune=true"), seconds=5)
-        yield Step(self.name(EAGER), host.peer("peer_step.py", *eager), seconds=20)
-        for mode in (GRAPHS, AUTOTUNE):
-            optional = mode == AUTOTUNE
-            command = host.peer("peer_step.py", *eager, f"--compile={mode}", cache=f"{self.model}-{self.batch}-{mode}")
-            # The timed process then finds its kernels compiled, and has cuDNN try its own on an idle card.
-            name = self.name(f"compiling for {mode}")
-            words = ("nice", "-n19" if optional else "-n0", *command.words, "--steps=1")
-            yield Step(name, replace(command, words=words), lane=name, optional=True, read=no_report)
-            yield Step(self.name(mode), command, seconds=35, after=name if optional else "", optional=optional)
+        yield self.timed(host)
+        yield Step(self.name(EAGER), self.peer_step(host), seconds=20)
+        yield from self.compiled(host, GRAPHS)
         if TRAINER in self.peers:
-            yield Step(self.name(TRAINER), host.peer("peer_trainer_step.py", *settings), seconds=20)
+            yield Step(self.name(TRAINER), self.peer(host, "peer_trainer_step.py"), seconds=20)
 
 
 CASES = {
-    "yolov8n_16": Case("YOLOv8n", "yolov8n", 640, 16, least_speed=2, most_ms=7),
-    "yolov8n_64": Case("YOLOv8n", "yolov8n", 640, 64, least_speed=1.5, most_ms=20),
-    "yolov8s_16": Case("YOLOv8s", "yolov8s", 640, 16, least_speed=2),
-    "ssd_16": Case("SSD-MobileNetV2", "ssd-mobilenetv2", 300, 16, least_speed=2),
+    "yolov8n_16": Case("YOLOv8n", "yolov8n", 640, 16, least_speed=5, most_ms=4, most_mib=662),
+    "yolov8n_64": Case("YOLOv8n", "yolov8n", 640, 64, least_speed=3.5, most_ms=12.5, most_mib=2496),
+    "yolov8l_16": Case("YOLOv8l", "yolov8l", 640, 16, least_speed=2.6, most_ms=22, most_mib=3664),
+    "yolo11n_16": Case("YOLO11n", "yolo11n", 640, 16, least_speed=4),
+    "yolo26n_16": Case("YOLO26n", "yolo26n", 640, 16, least_speed=4),
+    "ssd_16": Case("SSD-MobileNetV2", "ssd-mobilenetv2", 300, 16, most_ms=3, most_mib=550),
 }
 HEADLINE = CASES["yolov8n_16"]
 
 
+def detectors(host: Host) -> Iterator[Step]:
+    for case in CASES.values():
+        yield from case.alone(host)
+
+
+def max_autotune(host: Host) -> Iterator[Step]:
+    yield from HEADLINE(host)
+    yield from (replace(step, optional=True) for step in HEADLINE.compiled(host, AUTOTUNE))
+
+
 def options(host: Host) -> Iterator[Step]:
     for option in dict.fromkeys(itertools.chain(*OPTIONS.values())):
-        yield Step(HEADLINE.name(option), HEADLINE.bench(host, *([] if option == DEFAULTS else [option])))
+        words = [] if option == DEFAULTS else [option]
+        yield Step(HEADLINE.name(option), HEADLINE.bench(host, *words, cache=option))
+
+
+def amx(host: Host) -> Iterator[Step]:
+    settings = [*replace(HEADLINE, batch=8).settings(host, 5), f"--threads={len(os.sched_getaffinity(0))}"]
+    ours = host.program(host.bin / "berth", "bench", *settings, "device=cpu", "--json", needs_card=False)
+    theirs = host.peer("peer_step.py", *settings, "--channels-last", "--bf16")
+    has_amx = host.rehearsal or "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    for name, command in ((HOST_STEP, ours), (HOST_PEER, theirs)):
+        yield Step(name, command if has_amx else replace(command, obstacle="the processor has no AMX"))
 
 
 def profile(host: Host) -> Iterator[Step]:
     folder = [f"project={host.out.parent}", f"name={host.out.stem}-profile"]
     yield Step(HEADLINE.name("profile"), HEADLINE.bench(host, "profile=true", *folder, steps=10), seconds=5)
-
-
-def repeat_bccd(folder: Path, sizes: dict[str, int]) -> None:
-    """A data set with so many images in each split, which are BCCD's over and over."""
-    for split, size in sizes.items():
-        for kind in ("images", "labels"):
-            (folder / kind / split).mkdir(parents=True)
-        for number, image in zip(range(size), itertools.cycle(sorted(BCCD.glob(f"images/{split}/*.jpg")))):
-            shutil.copyfile(image, folder / f"images/{split}/{number}.jpg")
-            shutil.copyfile(BCCD / f"labels/{split}/{image.stem}.txt", folder / f"labels/{split}/{number}.txt")
-    lines = (BCCD / "data.yaml").read_text().splitlines(keepends=True)
-    (folder / "data.yaml").write_text("".join(line for line in lines if not line.startswith("test:")))
-    os.sync()
-
-
-def epochs(host: Host) -> Iterator[Step]:
-    imgsz, count, train, val = (64, 3, 32, 8) if host.rehearsal else (640, 5, 6400, 800)
-    data = host.scratch / "repeated/data.yaml"
-    if BCCD.exists() and not host.no_card:
-        repeat_bccd(data.parent, {"train": train, "val": val})
-    # By default the last ten epochs have no mosaic, and here that would be all of them.
-    settings = [f"--imgsz={imgsz}", f"--epochs={count}", "--close_mosaic=0"]
-
-    def step(name: str, command: Command, project: Path, seconds: float) -> Step:
-        def read(_: str) -> dict[str, Any]:
-            with (project / "train/results.csv").open() as table:
-                return {"train": train, "val": val, "ends": [float(row["time"]) for row in csv.DictReader(table)]}
-
-        return Step(name, with_data(command), seconds=seconds, read=read)
-
-    for name, cache in ((EPOCHS, "auto"), (EPOCHS_UNCACHED, "false")):
-        project = host.scratch / f"cache-{cache}"
-        options = [f"data={data}", "model=yolov8n", f"cache={cache}", f"project={project}", *settings]
-        yield step(name, host.berth("train", *options), project, seconds=30)
-    # So that the peer's total holds no compiling of Python, and no first reading of its libraries.
-    yield Step("Importing Ultralytics", host.peer("peer_train.py", "--help"), lane="epochs", read=no_report)
-    project = host.scratch / "peer"
-    command = host.peer("peer_train.py", data, project, f"--device={host.device}", *settings)
-    yield step(EPOCHS_PEER, command, project, seconds=140)
 
 
 def micro(host: Host) -> Iterator[Step]:
@@ -170,49 +161,40 @@ def against_baseline(
 
 
 def speed_row(outcomes: Outcomes, case: Case) -> Row:
-    row = Row(case.name("speed"), f"At least {case.least_speed:g}x")
+    row = Row(case.name("speed"), f"At least {case.least_speed:g}x" if case.least_speed else "")
 
     def judge(ours: Outcome, theirs: Outcome) -> Row:
         ratio = milliseconds(theirs) / milliseconds(ours)
-        return row.judge(f"{ratio:.2f}x", ratio >= case.least_speed)
+        return row.judge(f"{ratio:.2f}x", ratio >= (case.least_speed or 0))
 
     return against_baseline(outcomes, case, lambda outcome: f"{milliseconds(outcome):.2f} ms", judge, row)
 
 
 def reserved_row(outcomes: Outcomes, case: Case) -> Row:
-    row = Row(case.name("peak reserved memory"), f"At most {MOST_MEMORY}x")
+    row = Row(case.name("memory against PyTorch's"), f"At most {MOST_MEMORY}x")
 
     def judge(ours: Outcome, theirs: Outcome) -> Row:
         ratio = mebibytes(ours) / mebibytes(theirs)
         return row.judge(f"{ratio:.2f}x", ratio <= MOST_MEMORY)
 
-    result = against_baseline(outcomes, case, lambda outcome: f"{mebibytes(outcome):,.0f} MiB", judge, row)
-    if (tuning := outcomes[case.name(TUNING)]).passed:
-        result.note += f". {TUNING}: {mebibytes(tuning):,.0f} MiB"
-    return result
+    return against_baseline(outcomes, case, lambda outcome: f"{mebibytes(outcome):,.0f} MiB", judge, row)
 
 
-def step_row(outcomes: Outcomes, case: Case, most_ms: float) -> Row:
-    row = Row(case.name("a step"), f"At most {most_ms:g} ms")
+def own_memory_row(outcomes: Outcomes, case: Case) -> Row:
+    row = Row(case.name("memory"), f"At most {case.most_mib:,} MiB" if case.most_mib else "")
+    outcome = outcomes[case.name(BERTH)]
+    if note := trouble({BERTH: outcome}):
+        return row.lacks(note)
+    return row.judge(f"{mebibytes(outcome):,.0f} MiB", round(mebibytes(outcome)) <= (case.most_mib or 0))
+
+
+def step_row(outcomes: Outcomes, case: Case) -> Row:
+    row = Row(case.name("a step"), f"At most {case.most_ms:g} ms" if case.most_ms else "")
     outcome = outcomes[case.name(BERTH)]
     if note := trouble({BERTH: outcome}):
         return row.lacks(note)
     note = f"In {outcome.report['dtype']}, {'' if outcome.report['graph'] else 'not '}replayed as a graph"
-    return row.judge(f"{milliseconds(outcome):.2f} ms", milliseconds(outcome) <= most_ms, note)
-
-
-def steady_seconds(outcome: Outcome) -> float:
-    """The median epoch after the first, with its validation and saving."""
-    return float(statistics.median(later - end for end, later in itertools.pairwise(outcome.report["ends"])))
-
-
-def epochs_row(outcomes: Outcomes, row: Row, name: str, seconds: Callable[[Outcome], float]) -> Row:
-    if note := trouble_in(outcomes, name, EPOCHS_PEER):
-        return row.lacks(note)
-    ours, theirs, report = seconds(outcomes[name]), seconds(outcomes[EPOCHS_PEER]), outcomes[name].report
-    work = f"{len(report['ends'])} epochs of {report['train']:,} training and {report['val']:,} validation images"
-    note = f"Berth {ours:.2f} s; Ultralytics {theirs:.2f} s. {work}"
-    return row.judge(f"{theirs / ours:.2f}x", theirs / ours >= LEAST_EPOCH_SPEED, note)
+    return row.judge(f"{milliseconds(outcome):.2f} ms", milliseconds(outcome) <= (case.most_ms or 0), note)
 
 
 def option_row(outcomes: Outcomes, figure: str) -> Row:
@@ -225,16 +207,19 @@ def option_row(outcomes: Outcomes, figure: str) -> Row:
     return row.judge(f"{first / second:.2f}x", True, HEADLINE.name(times))
 
 
+def amx_row(outcomes: Outcomes) -> Row:
+    row = Row("YOLOv8n on the host's processor, against PyTorch in bfloat16", f"At least {LEAST_AMX_SPEED}x")
+    if note := trouble_in(outcomes, HOST_STEP, HOST_PEER):
+        return row.lacks(note)
+    ours, theirs = (milliseconds(outcomes[name]) for name in (HOST_STEP, HOST_PEER))
+    note = f"Berth {ours:.0f} ms in {outcomes[HOST_STEP].report['dtype']}; PyTorch {theirs:.0f} ms"
+    return row.judge(f"{theirs / ours:.2f}x", theirs / ours >= LEAST_AMX_SPEED, note)
+
+
 def rows(outcomes: Outcomes) -> Iterator[Row]:
     for case in CASES.values():
-        yield speed_row(outcomes, case)
-        if case.most_ms is not None:
-            yield step_row(outcomes, case, case.most_ms)
-    target = f"At least {LEAST_EPOCH_SPEED}x"
-    yield epochs_row(outcomes, Row("A steady epoch from JPEG files", target), EPOCHS, steady_seconds)
-    yield epochs_row(outcomes, Row("The same with `cache=false`"), EPOCHS_UNCACHED, steady_seconds)
-    yield epochs_row(outcomes, Row("The whole run, with start-up", target), EPOCHS, lambda outcome: outcome.seconds)
+        for row in (step_row, speed_row, own_memory_row, reserved_row):
+            yield row(outcomes, case)
     for figure in OPTIONS:
         yield option_row(outcomes, figure)
-    for case in CASES.values():
-        yield reserved_row(outcomes, case)
+    yield amx_row(outcomes)

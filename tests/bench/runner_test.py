@@ -5,15 +5,17 @@ import subprocess
 import tempfile
 import time
 import unittest
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from bench.gpu_run import checks, main, memory, speed
-from bench.gpu_run.speed import AUTOTUNE, BERTH, EAGER, GRAPHS, HEADLINE, TRAINER
+from bench.gpu_run import checks, main, memory, runs, speed, timeline
+from bench.gpu_run.speed import AUTOTUNE, BERTH, EAGER, GRAPHS, TRAINER
 from bench.gpu_run.steps import FAILED, OUT_OF_TIME, PASSED, SKIPPED, Command, Outcome, Outcomes, Runner, Step
 from bench.gpu_run.verdict import MEASURED, MET, MISSED, NOT_MEASURED, Row, markdown, merge
+
+HEADLINE = replace(speed.HEADLINE, least_speed=2, most_ms=7, most_mib=800)
 
 
 def passed(report: Any, seconds: float = 0) -> Outcome:
@@ -26,7 +28,7 @@ def step_of(ms: float, mib: int = 1000) -> Outcome:
 
 
 def race(changes: dict[str, Outcome]) -> Outcomes:
-    sides = {BERTH: step_of(5, 900), TRAINER: step_of(30), EAGER: step_of(20), GRAPHS: step_of(12, 2000)}
+    sides = {BERTH: step_of(5, 700), TRAINER: step_of(30), EAGER: step_of(20), GRAPHS: step_of(12, 2000)}
     sides |= {AUTOTUNE: step_of(13)} | changes
     return Outcomes({HEADLINE.name(side): outcome for side, outcome in sides.items()})
 
@@ -37,14 +39,14 @@ class Verdicts(unittest.TestCase):
         self.assertIn(note, row.note)
 
     def test_nothing_is_met_without_outcomes(self) -> None:
-        rows = [row for job in (checks, speed, memory) for row in job.rows(Outcomes())]
+        rows = [row for job in main.JOBS for row in job.rows(Outcomes())]
         self.assertEqual({(row.verdict, row.value, row.note) for row in rows}, {(NOT_MEASURED, "", "not run")})
 
     def test_the_fastest_peer_is_the_baseline(self) -> None:
         self.expect(speed.speed_row(race({}), HEADLINE), MET, "2.40x", "reduce-overhead 12.00 ms (the baseline)")
-        self.expect(speed.reserved_row(race({}), HEADLINE), MET, "0.45x")
+        self.expect(speed.reserved_row(race({}), HEADLINE), MET, "0.35x")
         self.expect(speed.speed_row(race({TRAINER: step_of(8)}), HEADLINE), MISSED, "1.60x")
-        self.expect(speed.reserved_row(race({TRAINER: step_of(8)}), HEADLINE), MISSED, "0.90x")
+        self.expect(speed.reserved_row(race({TRAINER: step_of(8)}), HEADLINE), MISSED, "0.70x")
 
     def test_a_lacking_peer_is_named_and_gives_no_success(self) -> None:
         late = Outcome(OUT_OF_TIME)
@@ -54,19 +56,24 @@ class Verdicts(unittest.TestCase):
         self.expect(speed.speed_row(race({BERTH: Outcome(FAILED)}), HEADLINE), NOT_MEASURED, "", "Berth: failed")
 
     def test_a_step_and_an_option(self) -> None:
-        self.expect(speed.step_row(race({}), HEADLINE, 7), MET, "5.00 ms", "bfloat16, replayed")
-        self.expect(speed.step_row(race({BERTH: step_of(8)}), HEADLINE, 7), MISSED, "8.00 ms")
+        self.expect(speed.step_row(race({}), HEADLINE), MET, "5.00 ms", "bfloat16, replayed")
+        self.expect(speed.step_row(race({BERTH: step_of(8)}), HEADLINE), MISSED, "8.00 ms")
+        self.expect(speed.own_memory_row(race({}), HEADLINE), MET, "700 MiB")
+        self.expect(speed.own_memory_row(race({BERTH: step_of(5, 801)}), HEADLINE), MISSED, "801 MiB")
+        self.expect(speed.step_row(race({}), replace(HEADLINE, most_ms=None)), MEASURED, "5.00 ms")
         outcomes = race({speed.DEFAULTS: step_of(5), "capture=false": step_of(10), "deterministic=false": step_of(4)})
         self.expect(speed.option_row(outcomes, "The gain of capture"), MEASURED, "2.00x")
         self.expect(speed.option_row(outcomes, "The cost of determinism"), MEASURED, "1.25x")
 
     def test_steady_epochs_leave_out_the_first(self) -> None:
         outcomes = Outcomes()
-        outcomes[speed.EPOCHS] = passed({"train": 8, "val": 2, "ends": [20, 22, 24]}, seconds=25)
-        outcomes[speed.EPOCHS_PEER] = passed({"train": 8, "val": 2, "ends": [20, 30, 40]}, seconds=50)
-        rows = {row.figure: row for row in speed.rows(outcomes)}
-        self.expect(rows["A steady epoch from JPEG files"], MET, "5.00x")
-        self.expect(rows["The whole run, with start-up"], MISSED, "2.00x")
+        outcomes[runs.EPOCHS] = passed({"train": 8, "val": 2, "ends": [20, 21, 22]}, seconds=25)
+        outcomes[runs.EPOCHS_PEER] = passed({"train": 8, "val": 2, "ends": [20, 30, 40]}, seconds=50)
+        outcomes[runs.BESIDE_BUSY] = passed({"ends": [2.5, 2.6]}, seconds=1)
+        rows = {row.figure: row for row in runs.rows(outcomes)}
+        self.expect(rows["BCCD beside a busy process, the first epoch"], MISSED, "2.5 s")
+        self.expect(rows["A steady epoch from JPEG files"], MET, "10.00x")
+        self.expect(rows["The whole run, with start-up"], MEASURED, "2.00x")
 
     def test_a_suite_must_run_whole_and_clean(self) -> None:
         def row(status: str, output: str = "", **changes: Any) -> Row:
@@ -83,12 +90,9 @@ class Verdicts(unittest.TestCase):
 
     def test_resuming_counts_only_after_a_kill(self) -> None:
         def row(killed_at: int, digest: str) -> Row:
-            reports = {
-                checks.UNBROKEN: {"epochs": 50, "digest": "a"},
-                checks.KILLED: {"epochs": killed_at},
-                checks.RESUMED: {"digest": digest},
-            }
-            return checks.resume_row(Outcomes({name: passed(report) for name, report in reports.items()}))
+            reports = {"epochs": 50, "digest": "a"}, {"epochs": killed_at}, {"digest": digest}
+            outcomes = Outcomes(zip(checks.bccd_names("yolo11n"), map(passed, reports), strict=True))
+            return checks.resume_row(outcomes, "yolo11n")
 
         self.expect(row(25, "a"), MET, "Identical")
         self.expect(row(25, "b"), MISSED, "Different")
@@ -139,6 +143,25 @@ class Tables(unittest.TestCase):
             self.assertEqual([text.count(part) for part in ("on H100", "on H200", "| 2.40x |")], [1, 1, 2])
             files[0].write_text("[]")
             self.assertRaisesRegex(ValueError, "is not a results file", main.tables, files)
+
+
+class Timeline(unittest.TestCase):
+    def test_the_last_of_the_largest_graphs_is_summed_up(self) -> None:
+        ours = "void berth::kernels::cuda::map<berth::kernels::Add>(berth::kernels::Add)"
+        records = [(0, 9, 1, ours)] * 3 + [(9_000_000, 9_500_000, 3, "memcpy")]
+        records += [(1_000_000, 2_000_000, 2, ours), (1_500_000, 3_000_000, 2, "sm90_xmma_wgrad")]
+        records += [(3_250_000, 4_000_000, 2, ours)]
+        with tempfile.NamedTemporaryFile("w") as file:
+            file.writelines(f"{start}\t{end}\t7\t{launch}\t4\t256\t{name}\n" for start, end, launch, name in records)
+            file.flush()
+            step = timeline.last_step(Path(file.name))
+        expected = [
+            "3 kernels in 3.00 ms: 3.25 ms of kernel time, 0.25 ms idle",
+            "  1.750 ms     2 x   875.0 us  map<Add>",
+            "  1.500 ms     1 x  1500.0 us  library wgrad",
+        ]
+        self.assertEqual(timeline.summary(step).splitlines(), expected)
+        self.assertEqual(timeline.listing(step).splitlines()[-1], "2250.0\t750.0\t7\t4\t256\tmap<Add>")
 
 
 class Schedule(unittest.TestCase):

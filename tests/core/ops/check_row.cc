@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <map>
+#include <sstream>
 
 #include "berth/core/ops/creation.h"
 #include "berth/core/ops/elementwise.h"
@@ -245,6 +247,15 @@ void check_dtypes(const Row& row, bool narrow, std::initializer_list<DType> dtyp
   }
 }
 
+bool is_kept_to_float32(const Row& row) {
+  const char* words = std::getenv("BERTH_TEST_FLOAT32_ROWS");
+  std::istringstream list(words != nullptr ? words : "");
+  for (std::string word; std::getline(list, word, '|');) {
+    if (row.name.find(word) != std::string::npos) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void expect_close(const std::string& what, const std::vector<double>& actual, const std::vector<double>& expected,
@@ -266,7 +277,7 @@ void check_row(const Row& row) {
   const size_t memory_before = get_memory_info(current_device()).current;
   try {
     check_dtypes(row, false, {DType::kFloat32});
-    check_dtypes(row, true, {DType::kBFloat16, DType::kFloat16});
+    if (!is_kept_to_float32(row)) check_dtypes(row, true, {DType::kBFloat16, DType::kFloat16});
   } catch (const std::exception& error) {
     ADD_FAILURE() << "threw: " << error.what();
   }
