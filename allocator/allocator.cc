@@ -184,6 +184,14 @@ void Allocator::enforce_limit() {
   } while (stats.reserved + stats.outside > stats.limit && state_->pins.give_way());
 }
 
+void Allocator::set_limit(size_t bytes) {
+  {
+    const std::lock_guard lock(state_->mutex);
+    state_->pool.set_limit(bytes);
+  }
+  enforce_limit();
+}
+
 void Allocator::inject_failures_from(uint64_t nth) {
   const std::lock_guard lock(state_->mutex);
   state_->failing_from = nth == 0 ? State::kNever : state_->stats.allocations + nth - 1;

@@ -55,7 +55,7 @@ Pool::Pool(std::unique_ptr<MemorySource> source, const AllocatorOptions& options
     throw InvalidArgument(fmt::format("Allocator: mappings of {} to {} bytes; expected powers of two from 256 upwards",
                                       granularity, largest_mapping));
   }
-  stats_.limit = std::min({options.limit > 0 ? options.limit : kAll, source_->capacity(), kLargestLimit});
+  set_limit(options.limit);
   // A partly used page cannot move, so a small limit gets small pages where the source has them.
   page_ = std::max(granularity, std::min(std::bit_floor(stats_.limit / 2048), kHugePage));
   find_or_add(Stream::kDefault);
@@ -217,6 +217,11 @@ void Pool::enforce_limit() {
   if (stats_.reserved + stats_.outside <= stats_.limit) return;
   settle(0);
   release(free_mappings(stats_.reserved + stats_.outside - stats_.limit, {}));
+}
+
+void Pool::set_limit(size_t bytes) {
+  stats_.limit = std::min({bytes > 0 ? bytes : kAll, source_->capacity(), kLargestLimit});
+  mapped_whole_limit_ = false;
 }
 
 size_t Pool::room() const { return (stats_.limit - std::min(stats_.limit, stats_.reserved + stats_.outside)) & -page_; }

@@ -65,6 +65,7 @@ class Pool {
 
   void release_free_pages();
   void enforce_limit();
+  void set_limit(size_t bytes);
 
   MemorySource& source() const { return *source_; }
   const Chunks& chunks() const { return chunks_; }

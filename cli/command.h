@@ -20,7 +20,9 @@ struct Report {
 };
 
 // Whether --json was given.
-bool prints_json();
+bool& prints_json();
+// One line on standard output.
+void print_json(const nlohmann::ordered_json& json);
 
 // Says why the command failed, in `log` and with --json on standard output too. Gives `code`.
 int report_failure(ExitCode code, const std::exception& error, std::FILE* log = stderr);

@@ -6,6 +6,7 @@
 #include "berth/host/thread_pool.h"
 #include "berth/placement/config.h"
 #include "berth/placement/scope.h"
+#include "cli/frontend.h"
 #include "host/progress.h"
 
 namespace berth::cli {
@@ -65,7 +66,7 @@ Device DeviceOptions::open() {
 Report DeviceOptions::run_on_ranks(const std::function<Report(const World&)>& work) {
   configure_any();
   const std::vector<std::string> listed = split_devices(device_);
-  if (listed.size() > 1 && launched_ranks() == 1) return launch_ranks(static_cast<int>(listed.size()));
+  if (listed.size() > 1 && launched_ranks() == 1) return frontend().launch_ranks(static_cast<int>(listed.size()));
   const WorldOptions options{.device = listed.size() > 1 ? device_ : listed[0],
                              .timeout_seconds = rank_timeout_,
                              .on_device = [this](const Device& device) { configure_for(device); }};
@@ -84,12 +85,17 @@ void DeviceOptions::configure_any() const {
   }
   configure({.allow_soft_placement = allow_soft_placement_,
              .log_device_placement = log_device_placement_,
-             .gpu_options = {memory_fraction_, allow_growth_, memory_limit(), deterministic_, tune_}});
+             .gpu_options = {.deterministic = deterministic_, .tune = tune_}});
+  if (device_ != "auto" && !names_a_gpu()) return;
+  if (memory_fraction_ || memory_limit_) change_memory_limit("GPU", memory_fraction_, memory_limit());
+  configure({.gpu_options = {.allow_growth = allow_growth_}});
 }
 
 void DeviceOptions::configure_for(const Device& device) const {
-  if (threads_) set_num_threads(*threads_);
-  if (device.type() == "CPU") configure({.cpu_options = {memory_fraction_, allow_growth_, memory_limit()}});
+  if (threads_) frontend().set_threads(*threads_);
+  if (device.type() != "CPU") return;
+  if (memory_fraction_ || memory_limit_) change_memory_limit("CPU", memory_fraction_, memory_limit());
+  configure({.cpu_options = {.allow_growth = allow_growth_}});
 }
 
 void DeviceOptions::open_placement_log() {

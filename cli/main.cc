@@ -1,16 +1,12 @@
 #include <cstdio>
-#include <sstream>
 #include <thread>
 
 #include "berth/allocator/allocator.h"
 #include "cli/command.h"
-#include "cli/progress.h"
 #include "cli/ultralytics.h"
 
 namespace berth::cli {
 namespace {
-
-bool as_json = false;
 
 struct Entry {
   std::string_view name;
@@ -50,10 +46,6 @@ const Entry& find_command(std::string_view name) {
   throw InvalidArgument(fmt::format("unknown command '{}'.{}\n{}", name, suggestion(name, names), usage()));
 }
 
-void print_json(const nlohmann::ordered_json& json) {
-  fmt::print("{}\n", json.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace));
-}
-
 ExitCode run(std::vector<std::string> arguments) {
   const std::string name = take_command(arguments);
   if (name.empty()) throw InvalidArgument("no command given\n" + usage());
@@ -70,12 +62,12 @@ ExitCode run(std::vector<std::string> arguments) {
   const std::unique_ptr<Command> command = entry.make();
   Options options;
   command->declare(options);
-  options.add("json", as_json, "Print one JSON object on standard output");
+  options.add("json", prints_json(), "Print one JSON object on standard output");
   if (!parse_arguments(entry.name, entry.summary, options, arguments)) return kDone;
   while (true) {
     const Report report = command->run();
     if (report.is_silent) return report.exit_code;
-    as_json ? print_json(report.json) : fmt::print("{}", report.text);
+    prints_json() ? print_json(report.json) : fmt::print("{}", report.text);
     if (std::fflush(stdout) != 0) throw FileError("cannot write to standard output");
     if (!report.again_in_seconds) return report.exit_code;
     std::this_thread::sleep_for(std::chrono::duration<double>(*report.again_in_seconds));
@@ -83,23 +75,13 @@ ExitCode run(std::vector<std::string> arguments) {
 }
 
 }  // namespace
-
-bool prints_json() { return as_json; }
-
-int report_failure(ExitCode code, const std::exception& error, std::FILE* log) {
-  std::istringstream lines(std::string("berth: ") + error.what());
-  for (std::string line; std::getline(lines, line);) std::fprintf(log, "%s\n", printable(line).c_str());
-  if (as_json) print_json({{"error", error.what()}, {"exit_code", code}});
-  return code;
-}
-
 }  // namespace berth::cli
 
 int main(int argc, char** argv) {
   using namespace berth::cli;
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   // Known before parsing, so that a mistake in the arguments is reported as JSON too.
-  as_json = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
+  prints_json() = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
   try {
     return run(arguments);
   } catch (const berth::InvalidArgument& error) {

@@ -103,7 +103,12 @@ bool parse_arguments(std::string_view command, std::string_view summary, const O
     print_help(command, summary, options);
     return false;
   }
-  const std::vector<Setting> settings = translate(command, options, *typed);
+  apply_settings(command, options, *typed);
+  return true;
+}
+
+void apply_settings(std::string_view command, const Options& options, const std::vector<Setting>& typed) {
+  const std::vector<Setting> settings = translate(command, options, typed);
   for (auto setting = settings.begin(); setting != settings.end(); ++setting) {
     const Option* option = options.find(setting->key);
     if (option == nullptr) refuse_unknown(setting->key, options);
@@ -115,7 +120,6 @@ bool parse_arguments(std::string_view command, std::string_view summary, const O
       throw InvalidArgument(fmt::format("{}={}: {}", setting->key, setting->value, error.what()));
     }
   }
-  return true;
 }
 
 const Option* Options::find(std::string_view name) const {

@@ -81,6 +81,9 @@ struct Setting {
 bool parse_arguments(std::string_view command, std::string_view summary, const Options& options,
                      const std::vector<std::string>& arguments);
 
+// The same for settings that are already split into keys and values.
+void apply_settings(std::string_view command, const Options& options, const std::vector<Setting>& typed);
+
 // " Did you mean 'epochs'?", or nothing if no name is close.
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names);
 

@@ -1,5 +1,6 @@
 #include "cli/scores.h"
 
+#include "cli/frontend.h"
 #include "cli/progress.h"
 
 namespace berth::cli {
@@ -26,6 +27,7 @@ nlohmann::ordered_json fields(const detect::Score& score) {
 
 std::function<void(detect::Split, int64_t, int64_t)> show_scan() {
   return [line = std::shared_ptr<Progress>()](detect::Split split, int64_t done, int64_t total) mutable {
+    frontend().end_if_interrupted();
     if (done >= total) return line.reset();
     if (!line) line = std::make_shared<Progress>();
     line->update(fmt::format("checking {} images {}/{}", to_string(split), done, total),

@@ -1,7 +1,8 @@
 # cmake -DROOT=CHECKOUT -DLAYER=NAME -P check_includes.cmake
 #
 # Fails if a file of the layer includes a header of a layer that is not below it, if a public header includes a private
-# one, or if a layer above libberth includes a private header of another layer than its own and host/.
+# one, or if a layer above libberth includes a private header of another layer than its own and host/. The
+# exception is python/, which runs the commands of cli/.
 cmake_minimum_required(VERSION 3.22)
 
 set(layers host allocator kernels placement runtime core train detect cli python)
@@ -27,11 +28,11 @@ foreach(file ${files})
       continue()
     elseif(rank EQUAL -1 OR header MATCHES "\\.\\./")
       message(SEND_ERROR "${file} includes ${header}. Write its path from the root of the checkout, or from berth/")
-    elseif(rank GREATER own_rank OR (owner STREQUAL cli AND LAYER STREQUAL python))
+    elseif(rank GREATER own_rank)
       message(SEND_ERROR "${file} includes ${header}, but ${owner}/ is not below ${LAYER}/")
     elseif(NOT is_public AND file MATCHES "^${LAYER}/include/")
       message(SEND_ERROR "${file} is public, and includes the private header ${header}")
-    elseif(NOT is_public AND LAYER IN_LIST above_libberth AND NOT owner MATCHES "^(host|${LAYER})$")
+    elseif(NOT is_public AND LAYER IN_LIST above_libberth AND NOT owner MATCHES "^(host|cli|${LAYER})$")
       message(SEND_ERROR "${file} includes ${header}, which is private to ${owner}/")
     endif()
   endforeach()

@@ -25,10 +25,7 @@ Output& output() {
   return instance;
 }
 
-void write_line(LogLevel level, std::string_view text) {
-  constexpr std::string_view kPrefixes[] = {"berth: ", "berth: warning: ", "berth: error: "};
-  write_log_line(level, kPrefixes[static_cast<int>(level)], text);
-}
+void write_line(LogLevel level, std::string_view text) { write_log_line(level, log_prefix(level), text); }
 
 int min_level() {
   const auto variable = first_variable({"BERTH_MIN_LOG_LEVEL", "TF_CPP_MIN_LOG_LEVEL"});
@@ -53,6 +50,11 @@ bool is_new(std::string_view text) {
 }
 
 }  // namespace
+
+std::string_view log_prefix(LogLevel level) {
+  constexpr std::string_view kPrefixes[] = {"berth: ", "berth: warning: ", "berth: error: "};
+  return kPrefixes[static_cast<int>(level)];
+}
 
 void write_log_line(LogLevel level, std::string_view prefix, std::string_view text) {
   const std::lock_guard lock(output().mutex);

@@ -4,6 +4,9 @@
 
 namespace berth {
 
+// Such as "berth: warning: ".
+std::string_view log_prefix(LogLevel level);
+
 // Gives one line to the sink, or else to standard error after `prefix`. No level filters it.
 void write_log_line(LogLevel level, std::string_view prefix, std::string_view text);
 

@@ -7,19 +7,42 @@
 #include <algorithm>
 #include <climits>
 #include <cmath>
+#include <utility>
 
 namespace berth {
+namespace {
 
-Progress::Progress() : on_terminal_(isatty(STDERR_FILENO) != 0) {}
+using Kind = Console::Kind;
+
+thread_local Console* console = nullptr;
+
+}  // namespace
+
+Console::Console(Kind kind) : kind_(kind), outer_(std::exchange(console, this)) {}
+Console::~Console() { console = outer_; }
+
+void write_message(const std::string& text) {
+  if (console != nullptr) return console->write(text);
+  std::fputs(text.c_str(), stderr);
+}
+
+Progress::Progress()
+    : kind_(console != nullptr           ? console->kind()
+            : isatty(STDERR_FILENO) != 0 ? Kind::kTerminal
+                                         : Kind::kFile) {}
 
 int Progress::columns() const {
-  if (!on_terminal_) return INT_MAX;
+  if (kind_ != Kind::kTerminal) return INT_MAX;
   winsize window{};
   return ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col > 0 ? window.ws_col : 80;
 }
 
 void Progress::update(const std::string& text, double done) {
-  if (!on_terminal_) {
+  if (kind_ == Kind::kNotebook) {
+    drawn_ = true;
+    return console->show_bar(text, done);
+  }
+  if (kind_ == Kind::kFile) {
     if (done < 1 && std::chrono::steady_clock::now() - last_line_ > std::chrono::seconds(30)) {
       print(fmt::format("{} ({:.0f}%)", text, 100 * done));
     }
@@ -40,7 +63,7 @@ void Progress::print(const std::string& line) {
 }
 
 void Progress::erase() {
-  if (drawn_) std::fputs("\x1b[K", stderr);
+  if (drawn_) kind_ == Kind::kNotebook ? console->remove_bar() : write_message("\x1b[K");
   drawn_ = false;
 }
 

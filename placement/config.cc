@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "berth/host/error.h"
 #include "kernels/tuning.h"
 #include "placement/memory_budget.h"
@@ -43,12 +45,16 @@ void require_unchanged(std::string_view option, std::optional<T> was, std::optio
                   was ? fmt::format("{}", *was) : "unset", *asked, user.name()));
 }
 
-void check(const Registry::Locked& registry, const MemoryChange& change) {
+void check_ranges(const MemoryChange& change) {
   if (change.fraction && !(*change.fraction > 0 && *change.fraction <= 1)) {
     throw InvalidArgument(
         fmt::format("configure: {} is {}; expected a share in (0, 1]", change.fraction_name, *change.fraction));
   }
   if (change.limit) placement::require_limit_in_bytes("configure", *change.limit);
+}
+
+void check(const Registry::Locked& registry, const MemoryChange& change) {
+  check_ranges(change);
   for (const Hardware* hardware : covered_hardware(registry, change)) {
     if (!hardware->in_use) continue;
     require_unchanged(change.fraction_name, change.settings.fraction, change.fraction, *hardware);
@@ -82,6 +88,41 @@ void configure(const Config& config) {
   if (gpu.tune) kernels::set_tuning(gpu.tune);
   if (config.allow_soft_placement) placement::allow_soft_placement = *config.allow_soft_placement;
   if (config.log_device_placement) placement::set_text_log(*config.log_device_placement);
+}
+
+void change_memory_limit(std::string_view type, std::optional<double> fraction, std::optional<size_t> limit) {
+  std::vector<std::pair<Allocator*, size_t>> new_limits;
+  {
+    const Registry::Locked registry;
+    placement::Family& family = registry->family(type);
+    MemorySettings& settings = family.type() == "CPU" ? registry->cpu_settings : registry->accelerator_settings;
+    check_ranges({settings, "memory_fraction", fraction, limit});
+    if (settings.fraction == fraction && settings.limit == limit) return;
+    MemorySettings changed = settings;
+    changed.fraction = fraction;
+    changed.limit = limit;
+    for (const Hardware* hardware : covered_hardware(registry, {settings})) {
+      if (!hardware->in_use) continue;
+      if (hardware->is_split()) {
+        throw InvalidArgument(
+            fmt::format("the memory limit cannot change: {} is in use as logical devices", hardware->name()));
+      }
+      const Device::State& state =
+          *std::ranges::find(registry->family(hardware->type).logical(), hardware, &Device::State::hardware);
+      const size_t budget = placement::process_budget(changed, hardware->facts.total_memory);
+      const AllocatorStats stats = state.allocator.load()->stats();
+      if (stats.in_use + stats.outside >= budget) {
+        throw InvalidArgument(fmt::format("the memory limit cannot drop to {}: this process holds {} on {}",
+                                          format_bytes(budget), format_bytes(stats.in_use + stats.outside),
+                                          state.name));
+      }
+      new_limits.emplace_back(state.allocator, budget);
+    }
+    settings.fraction = fraction;
+    settings.limit = limit;
+  }
+  // Giving pages back waits for the device, so the registry is not locked.
+  for (const auto& [allocator, bytes] : new_limits) allocator->set_limit(bytes);
 }
 
 RunLength::RunLength(int64_t steps) : was_long_(kernels::exchange_long_run(steps >= kStepsThatRepayTuning)) {}

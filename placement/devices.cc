@@ -82,6 +82,18 @@ std::vector<Device> list_logical_devices(std::string_view type) {
   return devices;
 }
 
+std::vector<Device> devices_in_use() {
+  const Registry::Locked registry;
+  std::vector<Device> devices;
+  for (Family* family : registry->families()) {
+    if (!family->is_laid_out()) continue;
+    for (Device::State& state : family->logical()) {
+      if (state.allocator != nullptr) devices.emplace_back(state);
+    }
+  }
+  return devices;
+}
+
 void set_visible_devices(const std::vector<PhysicalDevice>& devices, std::string_view type) {
   constexpr std::string_view kCaller = "set_visible_devices";
   if (devices.empty() && type.empty()) {

@@ -50,8 +50,10 @@ bool must_grow(const Hardware& hardware) {
 }  // namespace
 
 size_t process_budget(const Hardware& hardware) {
-  const MemorySettings& settings = *hardware.settings;
-  const size_t total = hardware.facts.total_memory;
+  return process_budget(*hardware.settings, hardware.facts.total_memory);
+}
+
+size_t process_budget(const MemorySettings& settings, size_t total) {
   if (!settings.fraction && !settings.limit) return total / settings.sharers;
   const auto share = static_cast<size_t>(settings.fraction.value_or(1) * static_cast<double>(total));
   return std::min(share, settings.limit.value_or(total));

@@ -7,6 +7,7 @@ namespace berth::placement {
 
 // What the whole process may take on this hardware.
 size_t process_budget(const Hardware& hardware);
+size_t process_budget(const MemorySettings& settings, size_t total);
 
 // A whole device's limit covers the context and libraries too. A part's covers its pool alone.
 size_t memory_limit(const Device::State& state);

@@ -8,10 +8,10 @@
 #include "berth/placement/devices.h"
 #include "berth/placement/scope.h"
 #include "cli/device_options.h"
+#include "cli/frontend.h"
 #include "cli/profile_report.h"
 #include "cli/progress.h"
 #include "cli/scores.h"
-#include "host/interruption.h"
 
 namespace berth::cli {
 namespace {
@@ -134,12 +134,12 @@ class Train final : public Command {
   }
 
   Report run() override {
-    outlive_terminal();
+    frontend().outlive_terminal();
     const std::optional<fs::path> checkpoint = take_checkpoint();
     if (checkpoint) restore_options(*checkpoint);
     check(options_);
     Report report = device_.run_on_ranks([&](const World& world) { return train(checkpoint, world); });
-    if (report.exit_code != kDone && is_interrupted()) end_by_interruption();
+    if (report.exit_code != kDone) frontend().end_if_interrupted();
     return report;
   }
 
@@ -151,10 +151,10 @@ class Train final : public Command {
     auto times = nlohmann::ordered_json::array();
     const auto on_start = [&](const detect::TrainingPlan& decided) {
       announce(plan = decided);
-      defer_interruption();
+      frontend().defer_interruption();
     };
     const auto on_progress = [&](const detect::TrainingProgress& now) {
-      if (is_interrupted()) return;  // The terminal may be gone.
+      if (frontend().is_interrupted()) return;  // The terminal may be gone.
       progress.update(status(now, device), static_cast<double>(now.batch) / static_cast<double>(now.batches));
     };
     const auto on_scores = [&](const detect::EpochResult& epoch) {
@@ -165,17 +165,20 @@ class Train final : public Command {
                        {"computing", epoch.time.computing}});
     };
     const auto on_profile = [&](const Profile& profile) { progress.print(profile_summary(profile, plan.folder)); };
-    const detect::TrainingCallbacks callbacks{.on_start = on_start,
-                                              .on_progress = on_progress,
-                                              .on_scores = on_scores,
-                                              .on_profile = on_profile,
-                                              .should_stop = is_interrupted,
-                                              .on_scan = show_scan()};
+    detect::TrainingCallbacks callbacks{.on_start = on_start,
+                                        .on_progress = on_progress,
+                                        .on_scores = on_scores,
+                                        .on_profile = on_profile,
+                                        .should_stop = [] { return frontend().is_interrupted(); },
+                                        .on_scan = show_scan()};
+    frontend().observe(callbacks);
     const detect::TrainingResult result = checkpoint ? detect::resume(*checkpoint, options_, callbacks, world)
                                                      : detect::train(options_, callbacks, world);
     if (result.ending == detect::StopReason::kStopped) {
       print_message("\n{}", explain_ending(result, plan));
-      return {.exit_code = kFailed, .is_silent = true};
+      Report stopped{.exit_code = kFailed, .is_silent = true};
+      if (result.best.progress.epoch > 0) stopped.json = report_scores(result.best.scores, plan.classes).json;
+      return stopped;
     }
     Report report = summarize(result, plan, device);
     report.json["ranks"] = world.size();

@@ -1,10 +1,10 @@
 #include "berth/detect/report.h"
 #include "berth/placement/scope.h"
+#include "cli/frontend.h"
 #include "cli/inference_options.h"
 #include "cli/progress.h"
 #include "cli/result_options.h"
 #include "cli/scores.h"
-#include "host/interruption.h"
 
 namespace berth::cli {
 namespace {
@@ -41,7 +41,7 @@ class Val final : public Command {
       try {
         return score(split, world);
       } catch (const Interrupted&) {
-        end_by_interruption();
+        frontend().end_if_interrupted();
         throw;
       }
     });
@@ -73,13 +73,13 @@ class Val final : public Command {
     const std::filesystem::path folder = results_.make_folder(plots_);
     const std::vector<detect::OriginalId>& ids = dataset.class_ids(split);
     const bool has_ids = std::any_of(ids.begin(), ids.end(), [](const detect::OriginalId& id) { return !id.empty(); });
-    if (results_.files.json) defer_interruption();
+    if (results_.files.json) frontend().defer_interruption();
     detect::ResultFiles files(folder, images, dataset.classes, has_ids || classes.single_cls ? ids : model.class_ids,
                               results_.files);
     Progress progress;
     size_t done = 0;
     options.found = [&](int64_t image, const std::vector<detect::Detection>& detections) {
-      if (is_interrupted()) throw Interrupted();
+      if (frontend().is_interrupted()) throw Interrupted();
       files.add(image, detections);
       ++done;
       progress.update(fmt::format("scoring {}/{}", done, images.size()),

@@ -132,6 +132,35 @@ FRESH_TEST(LateConfiguration, AcceptsOnlyTheSameValues) {
   EXPECT_ERROR(InvalidArgument, set_logical_device_configuration(physical[1], {{}, {}}), "cannot change");
 }
 
+FRESH_TEST(ChangeMemoryLimit, ReplacesBothOptionsOfADeviceInUse) {
+  fake_gpus(2).overhead = 100 * kMiB;
+  configure({.gpu_options = {.memory_limit = 600 * kMiB}});
+  EXPECT_THAT(devices_in_use(), IsEmpty());
+  EXPECT_TRUE(fits("gpu", 500 * kMiB));
+  EXPECT_THAT(devices_in_use(), ElementsAre(Device("gpu")));
+
+  change_memory_limit("GPU", 0.3, std::nullopt);
+  EXPECT_LE(get_memory_info("gpu").reserved, 200 * kMiB);
+  EXPECT_TRUE(fits("gpu", 200 * kMiB));
+  EXPECT_FALSE(fits("gpu", 201 * kMiB));
+  EXPECT_TRUE(fits("cpu", 301 * kMiB));
+
+  change_memory_limit("GPU", 0.9, std::nullopt);
+  EXPECT_TRUE(fits("gpu", 800 * kMiB));
+  EXPECT_FALSE(fits("gpu", 801 * kMiB));
+}
+
+FRESH_TEST(ChangeMemoryLimit, RefusesLessThanLiveBlocksHold) {
+  Allocator& allocator = Device("cpu").allocator();
+  const Block block = allocator.allocate(16 * kMiB);
+  EXPECT_ERROR(InvalidArgument, change_memory_limit("CPU", std::nullopt, 8 * kMiB), "cannot drop to 8", "holds 16");
+  EXPECT_ERROR(InvalidArgument, change_memory_limit("CPU", 1.5, std::nullopt), "(0, 1]");
+  EXPECT_TRUE(fits("cpu", 16 * kMiB));
+  allocator.deallocate(block);
+  change_memory_limit("CPU", std::nullopt, 8 * kMiB);
+  EXPECT_FALSE(fits("cpu", 9 * kMiB));
+}
+
 FRESH_TEST(LogicalDevices, SplitACardByLimit) {
   auto& gpus = fake_gpus(2);
   gpus.overhead = 100 * kMiB;

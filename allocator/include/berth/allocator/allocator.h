@@ -102,6 +102,8 @@ class Allocator {
   // Measures the memory outside the pool, which is otherwise done only when the pool changes size, and gives back free
   // pages if the total is over the limit.
   void enforce_limit();
+  // Replaces AllocatorOptions::limit, and enforces it. Live blocks stay, even if they exceed it.
+  void set_limit(size_t bytes);
 
   // For testing recovery: the nth request from now, counting from 1, and all later ones find no memory. Zero ends that.
   void inject_failures_from(uint64_t nth);

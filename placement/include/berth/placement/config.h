@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 namespace berth {
 
@@ -41,6 +42,11 @@ struct Config {
 // Applies all of `config`, or throws InvalidArgument and applies none. Memory options are fixed once a device that they
 // cover has been used: after that only the same values are accepted. Thread-safe, and opens no device.
 void configure(const Config& config);
+
+// Replaces both the memory fraction and the limit of the devices of `type`, "CPU" or "GPU", even of those in use. They
+// give cached pages back to get under a lower limit. Throws InvalidArgument, and changes nothing, if a device already
+// holds more than that in live tensors, or is in use as several logical devices.
+void change_memory_limit(std::string_view type, std::optional<double> fraction, std::optional<size_t> limit);
 
 // Tuning takes seconds and gains about 2%, which repays it after about so many steps.
 inline constexpr int64_t kStepsThatRepayTuning = 20'000;

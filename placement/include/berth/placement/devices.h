@@ -31,6 +31,9 @@ struct PhysicalDevice {
 std::vector<PhysicalDevice> list_physical_devices(std::string_view type = {});
 std::vector<Device> list_logical_devices(std::string_view type = {});
 
+// Those on which this process has an allocator.
+std::vector<Device> devices_in_use();
+
 // Logical devices are numbered from zero over the visible ones, in the order given. Without a `type`, this changes the
 // types that `devices` holds. set_visible_devices({}, "GPU") hides every GPU; the CPU cannot be hidden.
 void set_visible_devices(const std::vector<PhysicalDevice>& devices, std::string_view type = {});
