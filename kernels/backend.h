@@ -40,6 +40,14 @@ struct ConvFusion {
   size_t check_bytes = 0;
 };
 
+// Whether a back end takes a kernel that not all do.
+struct Support {
+  bool takes = false;
+  bool is_too_large = false;  // It may take the same kernel for fewer samples or heads.
+  // If not zero, the answer stands only once check_support() has had this much scratch memory.
+  size_t check_bytes = 0;
+};
+
 // The moment at which a device gets to a point in its work, by its own clock. The back end outlives it.
 class Timestamp {
  public:
@@ -90,6 +98,18 @@ class Backend {
   // Compares the layer's fused kernels with the separate ones, and waits for the result. conv_fusion() then no longer
   // offers one that differs.
   virtual void check_fusion(const ConvShape& /*shape*/, DType /*dtype*/, std::span<std::byte> /*scratch*/) {}
+
+  // For the attention kernels, and for a Matmul with an epilogue. It reads no operand, and a result may have a null
+  // address, which counts as aligned. The answer for an AttentionBackward holds for its forward pass too.
+  virtual Support support(const Kernel& /*kernel*/) { return {}; }
+  // Prepares the kernel and compares its kind with a plain computation, and waits for the result.
+  virtual void check_support(const Kernel& /*kernel*/, std::span<std::byte> /*scratch*/) {}
+
+  // How many values an op that works in blocks should take at once. A CPU keeps them in its cache, and a GPU needs more
+  // to be busy.
+  static constexpr int64_t kCachedElements = 1 << 21;
+  static constexpr int64_t kGpuBlockElements = 1 << 24;
+  virtual int64_t block_elements() const { return kCachedElements; }
 
   // The host memory may be reused on return.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;

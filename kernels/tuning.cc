@@ -9,6 +9,7 @@ namespace {
 enum class Tuning { kInLongRuns, kAlways, kNever };
 
 std::atomic<bool> deterministic = true;
+std::atomic<bool> tf32 = false;
 std::atomic<Tuning> tuning = Tuning::kInLongRuns;
 thread_local bool long_run = false;
 thread_local bool training = false;
@@ -17,6 +18,9 @@ thread_local bool training = false;
 
 void set_deterministic(bool on) { deterministic = on; }
 bool is_deterministic() { return deterministic; }
+
+void set_allow_tf32(bool on) { tf32 = on; }
+bool allows_tf32() { return tf32; }
 
 void set_tuning(std::optional<bool> on) { tuning = !on ? Tuning::kInLongRuns : *on ? Tuning::kAlways : Tuning::kNever; }
 bool is_tuning_demanded() { return tuning == Tuning::kAlways; }

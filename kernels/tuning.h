@@ -1,4 +1,4 @@
-// What steers a back end that has several kernels for one call. Programs set the two switches through configure().
+// What steers a back end that has several kernels for one call. Programs set the switches through configure().
 #pragma once
 
 #include <optional>
@@ -7,6 +7,10 @@ namespace berth::kernels {
 
 void set_deterministic(bool on);
 bool is_deterministic();
+
+// Whether a GPU's libraries may round the float32 operands of products and convolutions to TF32.
+void set_allow_tf32(bool on);
+bool allows_tf32();
 
 // With no value, only long runs are tuned.
 void set_tuning(std::optional<bool> on);

@@ -85,6 +85,7 @@ void configure(const Config& config) {
   for (const MemoryChange& change : changes) check(registry, change);
   for (const MemoryChange& change : changes) apply(registry, change);
   if (gpu.deterministic) kernels::set_deterministic(*gpu.deterministic);
+  if (gpu.allow_tf32) kernels::set_allow_tf32(*gpu.allow_tf32);
   if (gpu.tune) kernels::set_tuning(gpu.tune);
   if (config.allow_soft_placement) placement::allow_soft_placement = *config.allow_soft_placement;
   if (config.log_device_placement) placement::set_text_log(*config.log_device_placement);

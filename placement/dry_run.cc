@@ -31,6 +31,7 @@ class DryRunBackend : public kernels::Backend {
   }
   void synchronize() override {}
   bool has_side_stream() const override { return true; }
+  int64_t block_elements() const override { return kGpuBlockElements; }
   std::unique_ptr<kernels::Graph> make_graph(std::span<const kernels::Command> /*commands*/) override {
     return std::make_unique<EmptyGraph>();
   }
@@ -53,6 +54,11 @@ class StandIn final : public DryRunBackend {
     const kernels::ConvFusion fusion = like_.conv_fusion(shape, dtype);
     return {fusion.forward, fusion.weight_parts};
   }
+  kernels::Support support(const kernels::Kernel& kernel) override {
+    const kernels::Support answer = like_.support(kernel);
+    return {answer.takes, answer.is_too_large};
+  }
+  int64_t block_elements() const override { return like_.block_elements(); }
   std::string_view library(const kernels::Kernel& kernel) override { return like_.library(kernel); }
 
  private:

@@ -51,6 +51,19 @@ class Scratch {
   size_t size_ = 0;
 };
 
+// Gives scratch memory to a back end's check of its own kernels.
+template <class Check>
+void run_check(const Device& device, size_t bytes, const Check& check) {
+  {
+    const Scratch scratch(device, {bytes, bytes});
+    // Only now, since work that is held back may use the scratch memory.
+    device.state().issue_held();
+    check(scratch.bytes());
+  }
+  // The check has loaded code.
+  device.allocator().enforce_limit();
+}
+
 // Each once, since logical devices may share one.
 std::vector<kernels::Backend*> backends_of(std::span<const Device> devices) {
   std::vector<kernels::Backend*> backends;
@@ -98,16 +111,23 @@ kernels::ConvFusion conv_fusion(const Device& device, const kernels::ConvShape& 
   kernels::Backend& backend = placement::backend_for_queries(device);
   const kernels::ConvFusion fusion = backend.conv_fusion(shape, dtype);
   if (fusion.check_bytes == 0) return fusion;
-  {
-    const Scratch scratch(device, {fusion.check_bytes, fusion.check_bytes});
-    // Only now, since work that is held back may use the scratch memory.
-    device.state().issue_held();
-    backend.check_fusion(shape, dtype, scratch.bytes());
-  }
-  // The check has loaded code.
-  device.allocator().enforce_limit();
+  run_check(device, fusion.check_bytes,
+            [&](std::span<std::byte> scratch) { backend.check_fusion(shape, dtype, scratch); });
   return backend.conv_fusion(shape, dtype);
 }
+
+kernels::Support support(const Device& device, const kernels::Kernel& kernel) {
+  kernels::Backend& backend = placement::backend_for_queries(device);
+  kernels::Support answer = backend.support(kernel);
+  while (answer.check_bytes != 0) {
+    run_check(device, answer.check_bytes,
+              [&](std::span<std::byte> scratch) { backend.check_support(kernel, scratch); });
+    answer = backend.support(kernel);
+  }
+  return answer;
+}
+
+int64_t block_elements(const Device& device) { return placement::backend_for_queries(device).block_elements(); }
 
 std::string kernel_choices(std::span<const Device> devices) {
   std::string lines;

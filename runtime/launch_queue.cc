@@ -173,7 +173,7 @@ void LaunchQueue::begin_call() {
   pin_.reopen();
   is_in_call_ = true;
   key_ = 0;
-  mix(2 * graph_generation + (kernels::is_deterministic() ? 1 : 0));
+  mix(4 * graph_generation + (kernels::is_deterministic() ? 1 : 0) + (kernels::allows_tf32() ? 2 : 0));
   batch_size_ = kFirstBatchSize;
   was_interrupted_ = false;
 }

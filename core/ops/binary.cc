@@ -5,6 +5,7 @@
 #include "berth/core/ops/precision.h"
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
+#include "core/ops/nn/norm_fusion.h"
 
 namespace berth {
 namespace {
@@ -118,7 +119,7 @@ Tensor arithmetic(OpName name, Operator kind, const Operand& left, const Operand
   if (y.dtype() == DType::kInt32) {
     compute(as_bits(y), kernels::IntegerArithmetic{kind}, as_bits(converted(in.a, dtype)),
             as_bits(converted(in.b, dtype)));
-  } else {
+  } else if (kind != Operator::kAdd || !defer_residual_sum(y, in.a, in.b)) {
     compute(y, Arithmetic{kind}, in.a, in.b);
   }
   if (Op::records({in.a, in.b})) op.record(y, {in.a, in.b}, arithmetic_gradient(kind, in.a, in.b, y));

@@ -4,6 +4,7 @@
 
 #include "berth/core/ops/layout.h"
 #include "berth/core/ops/precision.h"
+#include "core/ops/nn/norm_fusion.h"
 
 namespace berth {
 namespace {
@@ -23,9 +24,16 @@ MixedPrecisionScope::~MixedPrecisionScope() { innermost_precision = outer_; }
 
 const MixedPrecisionScope* MixedPrecisionScope::innermost() { return innermost_precision; }
 
+DType product_dtype(const Tensor& x) {
+  if (innermost_precision == nullptr || x.dtype() != DType::kFloat32) return x.dtype();
+  return innermost_precision->dtype().value_or(x.device().fast_dtype());
+}
+
 Tensor in_product_dtype(const Tensor& x) {
-  if (innermost_precision == nullptr || x.dtype() != DType::kFloat32) return x;
-  return cast(x, innermost_precision->dtype().value_or(x.device().fast_dtype()));
+  const DType dtype = product_dtype(x);
+  if (dtype == x.dtype()) return x;
+  const Tensor written = rounded_by_norm(x, dtype);
+  return written.defined() ? written : cast(x, dtype);
 }
 
 Tensor promoted_with(const Tensor& x, const Tensor& other) {

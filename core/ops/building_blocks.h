@@ -20,6 +20,7 @@ Tensor transposed(const Tensor& x);
 
 // The input of a product, in the dtype that a MixedPrecisionScope asks for. The cast is recorded.
 Tensor in_product_dtype(const Tensor& x);
+DType product_dtype(const Tensor& x);
 
 // In a MixedPrecisionScope, `x` as float32 if `other` has another floating dtype. The cast is recorded.
 Tensor promoted_with(const Tensor& x, const Tensor& other);
@@ -64,6 +65,9 @@ class DropoutMask {
   DropoutMask(const Op& op, float probability, const Tensor& random_state);
 
   bool drops() const { return probability_ > 0; }
+  // For a kernel that drops elements itself. The key is on the device, and is null if nothing is dropped.
+  float probability() const { return probability_; }
+  const uint64_t* key() const { return data<uint64_t>(key_); }
   // Both are packed, and may be the same. Each `part` has a mask of its own.
   void apply(const Target& out, const Tensor& x, uint64_t part = 0) const;
 

@@ -5,7 +5,9 @@
 
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
+#include "core/ops/epilogue.h"
 #include "core/ops/nn/norm_activation.h"
+#include "core/tensor/deferred_write.h"
 #include "kernels/shared/elementwise/unary.h"
 
 namespace berth {
@@ -21,19 +23,31 @@ constexpr Activation kActivationOf<kernels::Relu6> = Activation::kRelu6;
 template <>
 constexpr Activation kActivationOf<kernels::Silu> = Activation::kSilu;
 
+// And as a product does.
+template <class F>
+constexpr kernels::Epilogue kEpilogueOf = kernels::Epilogue::kNone;
+template <>
+constexpr kernels::Epilogue kEpilogueOf<kernels::Relu> = kernels::Epilogue::kRelu;
+template <>
+constexpr kernels::Epilogue kEpilogueOf<kernels::TanhGelu> = kernels::Epilogue::kTanhGelu;
+
 Tensor unary(OpName name, const Tensor& input, kernels::Unary value, kernels::UnaryGradient gradient,
-             Activation activation) {
+             Activation activation, kernels::Epilogue epilogue) {
   const Op op(name, input);
   const Tensor x = op.floating_input(input, "x");
   Tensor y = op.output(x.shape(), x.dtype());
   if (activation != Activation::kNone && activate_in_batch_norm(op, x, activation, y)) return y;
-  compute(y, value, x);
+  const ReadingScope reading;
+  const Activated fused = epilogue != kernels::Epilogue::kNone ? activate_in_product(y, x, epilogue) : Activated();
+  if (!fused.is_written) compute(y, value, x);
   if (!Op::records({x})) return y;
 
-  const Saved saved(x);
-  op.record(y, {x}, [saved, gradient](const Tensor& dy, Gradients& inputs) {
+  // ReLU has the same derivative at its result as at its argument.
+  const Saved saved(fused.origin ? y : x);
+  op.record(y, {x}, [saved, gradient, origin = fused.origin](const Tensor& dy, Gradients& inputs) {
     write_over(dy, inputs, 0, [&](const Target& dx) { compute(dx, gradient, dy, saved.get()); });
   });
+  if (fused.origin) return y;
   // After a convolution, a product or a norm, the next op need not keep the result as well.
   if (const RecomputePtr source = recipe_of(x); source || (x.rank() > 0 && !saved.sources().empty())) {
     const auto write = [saved, value](const Tensor& out, int64_t first_channel) {
@@ -53,7 +67,7 @@ Tensor unary(OpName name, const Tensor& x, F function) {
     BERTH_TRACE_OP(name.function, unary(name, x, function), x, parameters);
   }
   return unary(name, x, kernels::Unary(kernels::Value<F>{function}),
-               kernels::UnaryGradient(kernels::Gradient<F>{function}), kActivationOf<F>);
+               kernels::UnaryGradient(kernels::Gradient<F>{function}), kActivationOf<F>, kEpilogueOf<F>);
 }
 
 }  // namespace

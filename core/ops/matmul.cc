@@ -3,11 +3,15 @@
 #include "berth/core/ops/layout.h"
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
-#include "kernels/shared/library_kernels.h"
+#include "core/ops/epilogue.h"
+#include "core/tensor/deferred_write.h"
+#include "kernels/backend.h"
 #include "kernels/tuning.h"
 
 namespace berth {
 namespace {
+
+using kernels::Epilogue;
 
 // The matrices of a product's operand, as they lie in memory.
 struct Stored {
@@ -59,37 +63,119 @@ Factors keep(const Tensor& result, const Tensor& a, const Tensor& b,
 }
 
 // Every row of `x` times one matrix, which is [n, k] if `by_transpose`.
-Tensor rows_times_matrix(const Tensor& x, const Tensor& weights, bool by_transpose, const Tensor& bias) {
-  const Tensor right = rounded(by_transpose ? transposed(weights) : weights, x.dtype());
-  Shape shape = x.shape();
-  shape[-1] = cols(right);
-  Tensor y = allocate(x.device(), shape, x.dtype());
-  multiply(flat(y), flat(x), right, bias);
-  return y;
+struct RowProduct : DeferredWrite::Offer {
+  RowProduct(const Tensor& x, const Tensor& weights, bool by_transpose, const Tensor& shift)
+      : left(flat(x)),
+        right(rounded(by_transpose ? transposed(weights) : weights, x.dtype())),
+        bias(as_packed(shift)),
+        shape(x.shape()) {
+    shape[-1] = cols(right);
+  }
+
+  Tensor allocate_result() const { return allocate(left.device(), shape, left.dtype()); }
+
+  // Gives the kernel to `use`. `before` is optional.
+  template <class Use>
+  auto with_kernel(const Tensor& y, Epilogue epilogue, const Tensor& before, const Use& use) const {
+    const Stored a(left);
+    const Stored b(right);
+    return use(kernels::Matmul{rows(left),
+                               cols(right),
+                               cols(left),
+                               a.matrix(0),
+                               b.matrix(0),
+                               matrix(y),
+                               a.is_transposed,
+                               b.is_transposed,
+                               false,
+                               data(bias),
+                               {},
+                               epilogue,
+                               buffer(before).data});
+  }
+
+  // Whether it is worth waiting for an activation.
+  bool takes_epilogue(const Tensor& y) const {
+    constexpr int64_t kFewestResults = 1 << 14;
+    const auto ask = [&](const kernels::Matmul& kernel) { return runtime::support(y.device(), kernel).takes; };
+    return size_of(y.dtype()) == 2 && y.numel() >= kFewestResults && left.numel() > 0 && left.is_contiguous() &&
+           (right.is_contiguous() || transposed(right).is_contiguous()) && with_kernel(y, Epilogue::kRelu, {}, ask);
+  }
+
+  void write(const Tensor& y, Epilogue epilogue = Epilogue::kNone, const Tensor& before = {}) const {
+    if (epilogue == Epilogue::kNone) return multiply(flat(y), left, right, bias);
+    with_kernel(y, epilogue, before, [&](const kernels::Matmul& kernel) { runtime::launch(y.device(), kernel); });
+  }
+
+  // The activated result, or if it `gives_input`, what the epilogue was applied to.
+  Tensor run(Epilogue epilogue, bool gives_input) const {
+    const Tensor y = allocate_result();
+    const Tensor before = gives_input ? allocate_result() : Tensor();
+    write(y, epilogue, before);
+    return gives_input ? before : y;
+  }
+
+  Tensor left;
+  Tensor right;
+  Tensor bias;
+  Shape shape;
+  // Set if the op is recorded. The first is run() on the saved factors, for a result that has been evicted.
+  std::function<Tensor(Epilogue, bool)> again;
+  std::weak_ptr<Origin> origin;
+};
+
+// Writes `y`, or leaves it to the activation that may come next. The result is null in the first case.
+std::shared_ptr<RowProduct> write_or_defer(const Tensor& y, const RowProduct& product, const Tensor& weights,
+                                           std::string_view name, bool trains) {
+  if (!product.takes_epilogue(y)) {
+    product.write(y);
+    return nullptr;
+  }
+  auto pending = std::make_shared<RowProduct>(product);
+  const auto write = [pending, name, trains, layer = std::string(LayerLabel::current())](const Tensor& out) {
+    const LayerLabel label(layer);
+    const Op op(name, out.device());
+    const kernels::TrainingScope training(trains);
+    pending->write(out);
+  };
+  // An optimizer writes the rounded weights along with the float32 ones.
+  DeferredWrite::defer(y, std::array{product.left, product.right, product.bias, weights}, write, pending);
+  return pending;
 }
 
 Tensor rows_times_matrix(const Op& op, const Tensor& x, const Tensor& weights, bool by_transpose, const Tensor& bias) {
-  const kernels::TrainingScope training(Op::records({x, weights, bias}));
-  Tensor y = rows_times_matrix(x, weights, by_transpose, bias);
-  if (!Op::records({x, weights, bias})) return y;
+  const bool trains = Op::records({x, weights, bias});
+  const kernels::TrainingScope training(trains);
+  const ReadingScope reading;
+  const RowProduct product(x, weights, by_transpose, bias);
+  Tensor y = product.allocate_result();
+  const std::shared_ptr<RowProduct> pending = write_or_defer(y, product, weights, OpLabel::current(), trains);
+  if (!trains) return y;
 
   const auto again = [by_transpose, bias = save_optional(bias)](const Tensor& a, const Tensor& b) {
-    return rows_times_matrix(a, b, by_transpose, restore(bias));
+    return RowProduct(a, b, by_transpose, restore(bias));
   };
-  op.record(y, {x, weights, bias},
-            [by_transpose, kept = keep(y, x, weights, again)](const Tensor& gradient, Gradients& inputs) {
-              const Tensor dy = flat(gradient);
-              if (inputs.needed(2)) sum_to(inputs.packed_target(2), dy);
-              // The weights go first, so that a recomputed x is freed before its gradient takes memory.
-              if (inputs.needed(1)) {
-                const Tensor values = flat(kept.a.get());
-                multiply(inputs.matrix_target(1), transposed(by_transpose ? dy : values), by_transpose ? values : dy);
-              }
-              if (const Target dx = inputs.matrix_target(0); dx.tensor.defined()) {
-                const Tensor right = rounded(kept.b.get(), dy.dtype());
-                multiply({flat(dx.tensor), dx.accumulate}, dy, by_transpose ? right : transposed(right));
-              }
-            });
+  const Factors kept = keep(
+      y, x, weights, [again](const Tensor& a, const Tensor& b) { return again(a, b).run(Epilogue::kNone, false); });
+  if (pending) {
+    pending->origin = kept.origin;
+    pending->again = [again, a = kept.a, b = kept.b](Epilogue epilogue, bool gives_input) {
+      return again(a.get(), b.get()).run(epilogue, gives_input);
+    };
+  }
+  op.record(y, {x, weights, bias}, [by_transpose, kept](const Tensor& gradient, Gradients& inputs) {
+    const Tensor dy = flat(gradient);
+    if (inputs.needed(2)) sum_to(inputs.packed_target(2), dy);
+    // The weights go first, so that a recomputed x is freed before its gradient takes memory.
+    if (inputs.needed(1)) {
+      const Tensor values = flat(kept.a.get());
+      multiply(inputs.matrix_target(1), transposed(by_transpose ? dy : values), by_transpose ? values : dy);
+    }
+    if (const Target dx = inputs.matrix_target(0); dx.tensor.defined()) {
+      const Tensor right = rounded(kept.b.get(), dy.dtype());
+      multiply({flat(dx.tensor), dx.accumulate}, dy, by_transpose ? right : transposed(right));
+    }
+  });
   return y;
 }
 
@@ -173,6 +259,27 @@ void multiply(const Target& out, const Tensor& a, const Tensor& b, const Tensor&
                                                 data(shift),
                                                 {axes[0], axes[1]}});
   }
+}
+
+Activated activate_in_product(const Tensor& y, const Tensor& x, Epilogue epilogue) {
+  const auto pending = DeferredWrite::find<RowProduct>(x);
+  if (!pending.offer) return {};
+  const RowProduct& product = *pending.offer;
+  const bool trains = Op::records({x});
+  const std::shared_ptr<Origin> origin = product.origin.lock();
+  if (trains && !origin) return {};
+  const kernels::TrainingScope training(trains);
+  const ReadingScope reading;
+  // Another kernel might round differently, so an evicted result must come from the one that first wrote it.
+  if (trains && epilogue == Epilogue::kTanhGelu) {
+    if (!pending.write->replace([&](const Tensor& before) { product.write(y, epilogue, before); })) return {};
+    origin->compute = [again = product.again, epilogue] { return again(epilogue, true); };
+    return {true};
+  }
+  product.write(y, epilogue);
+  if (!trains) return {true};
+  return {true, set_origin(y, {[again = product.again, epilogue] { return again(epilogue, false); }, origin->sources,
+                               origin->work})};
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b, std::string_view name) {

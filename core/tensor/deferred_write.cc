@@ -41,7 +41,8 @@ DeferredWrite::DeferredWrite(const Tensor& out, Write write)
       footprint_(footprint(out)),
       write_(std::move(write)) {}
 
-std::shared_ptr<DeferredWrite> DeferredWrite::defer(const Tensor& out, std::span<const Tensor> inputs, Write write) {
+std::shared_ptr<DeferredWrite> DeferredWrite::defer(const Tensor& out, std::span<const Tensor> inputs, Write write,
+                                                    std::shared_ptr<const Offer> offer) {
   const ReadingScope reading;
   if (!may_defer(out, inputs)) {
     write(out);
@@ -53,6 +54,7 @@ std::shared_ptr<DeferredWrite> DeferredWrite::defer(const Tensor& out, std::span
   }
 
   auto deferred = std::make_shared<DeferredWrite>(out, std::move(write));
+  deferred->offer_ = std::move(offer);
   const std::lock_guard lock(lists_mutex());
   Storage::Deferred& own = out.impl().storage->deferred();
   own.writers.push_back(deferred);
@@ -64,6 +66,23 @@ std::shared_ptr<DeferredWrite> DeferredWrite::defer(const Tensor& out, std::span
     read.has_any = true;
   }
   return deferred;
+}
+
+DeferredWrite::Found<DeferredWrite::Offer> DeferredWrite::find_any(const Tensor& x) {
+  const TensorImpl& impl = x.impl();
+  std::shared_ptr<DeferredWrite> found;
+  {
+    const std::lock_guard lock(lists_mutex());
+    for (const std::shared_ptr<DeferredWrite>& writer : impl.storage->deferred().writers) {
+      if (writer->is_pending() && writer->offset_ == impl.offset && writer->shape_ == impl.shape &&
+          writer->strides_ == impl.strides && writer->dtype_ == impl.dtype) {
+        found = writer;
+      }
+    }
+  }
+  if (!found) return {};
+  const std::lock_guard lock(found->mutex_);
+  return {found, found->offer_};
 }
 
 void DeferredWrite::write_with(const Write& write) {
@@ -87,6 +106,7 @@ void DeferredWrite::run(bool is_overwritten) {
   if (aside != nullptr && !is_overwritten) return;
   is_pending_ = false;
   write_ = nullptr;
+  offer_ = nullptr;
 }
 
 bool DeferredWrite::replace(const Write& write) {
@@ -95,6 +115,7 @@ bool DeferredWrite::replace(const Write& write) {
   write_with(write);
   is_pending_ = false;
   write_ = nullptr;
+  offer_ = nullptr;
   return true;
 }
 

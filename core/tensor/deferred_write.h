@@ -21,9 +21,27 @@ class DeferredWrite {
  public:
   using Write = std::function<void(const Tensor& out)>;
 
+  // What an op tells the next one, so that it can do the work. It is let go once the result has been written.
+  struct Offer {
+    virtual ~Offer() = default;
+  };
+  template <class T>
+  struct Found {
+    std::shared_ptr<DeferredWrite> write;
+    std::shared_ptr<const T> offer;
+  };
+
   // `write` fills `out` from `inputs`, which it keeps alive. It must not hold `out`. Undefined inputs are passed over.
   // Where deferring would not be safe, this writes at once and returns null.
-  static std::shared_ptr<DeferredWrite> defer(const Tensor& out, std::span<const Tensor> inputs, Write write);
+  static std::shared_ptr<DeferredWrite> defer(const Tensor& out, std::span<const Tensor> inputs, Write write,
+                                              std::shared_ptr<const Offer> offer = nullptr);
+  // The pending write of exactly the elements of `x`, and its offer. The offer is null unless there is one of type T.
+  template <class T>
+  static Found<T> find(const Tensor& x) {
+    if (!x.impl().storage->deferred().has_any) return {};
+    auto [write, offer] = find_any(x);
+    return {std::move(write), std::dynamic_pointer_cast<const T>(offer)};
+  }
 
   // For defer() alone.
   DeferredWrite(const Tensor& out, Write write);
@@ -34,6 +52,8 @@ class DeferredWrite {
 
  private:
   friend void run_deferred_writes(const Tensor& x, Need need);
+
+  static Found<Offer> find_any(const Tensor& x);
 
   void run(bool is_overwritten);
   void write_with(const Write& write);
@@ -47,6 +67,7 @@ class DeferredWrite {
 
   std::recursive_mutex mutex_;
   Write write_;
+  std::shared_ptr<const Offer> offer_;
   std::atomic<bool> is_pending_ = true;
   bool is_running_ = false;
   // The side stream's work that it last ran in. Other streams do not wait for that, so it is still pending for them.

@@ -8,6 +8,7 @@
 #include "berth/allocator/labels.h"
 #include "berth/allocator/memory_source.h"
 #include "berth/host/error.h"
+#include "kernels/cpu/attention/attention.h"
 #include "kernels/cpu/conv/fused.h"
 #include "kernels/cpu/gemm/batch.h"
 #include "kernels/cpu/gemm/gemm.h"
@@ -95,6 +96,14 @@ class CpuBackend final : public Backend {
   bool fuses(DType dtype) override { return can_fuse(dtype); }
   ConvFusion conv_fusion(const ConvShape& shape, DType dtype) override {
     return fusion_pays(shape, dtype) ? ConvFusion{.forward = true, .weight_parts = 1} : ConvFusion();
+  }
+
+  Support support(const Kernel& kernel) override {
+    if (const auto* backward = kernel.get_if<AttentionBackward>()) {
+      return {fused_attention_pays(backward->forward.shape, true)};
+    }
+    const auto* forward = kernel.get_if<AttentionForward>();
+    return {forward != nullptr && fused_attention_pays(forward->shape, false)};
   }
 
   void upload(void* device, const void* host, size_t bytes) override { std::memcpy(device, host, bytes); }

@@ -104,6 +104,15 @@ class CudaBackend final : public Backend {
     queue_->launcher.check_fusion(shape, dtype, scratch, *this, stream());
   }
 
+  Support support(const Kernel& kernel) override { return queue_->launcher.support(kernel); }
+
+  void check_support(const Kernel& kernel, std::span<std::byte> scratch) override {
+    const Context::Scope scope(context_);
+    queue_->launcher.check_support(kernel, scratch, *this, stream());
+  }
+
+  int64_t block_elements() const override { return kGpuBlockElements; }
+
   void upload(void* device, const void* host, size_t bytes) override {
     const Context::Scope scope(context_);
     queue_->staging.upload(device, host, bytes, stream());

@@ -21,6 +21,12 @@ Card describe_card(int ordinal) {
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }
 
+int generation_of(int ordinal) {
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, ordinal), "describe the GPU");
+  return major;
+}
+
 }  // namespace
 
 class Launcher::OnStream final : public Executor {
@@ -51,6 +57,7 @@ class Launcher::OnStream final : public Executor {
 
   void run(const Gemm& call, std::span<std::byte> workspace) override { run_library(call, workspace); }
   void run(const PackedConv& call, std::span<std::byte> workspace) override { run_library(call, workspace); }
+  void run(const AttentionCall& call, std::span<std::byte> workspace) override { run_library(call, workspace); }
 
  private:
   template <class Call>
@@ -65,7 +72,11 @@ class Launcher::OnStream final : public Executor {
 };
 
 Launcher::Launcher(int ordinal, bool has_bfloat16, cudaStream_t stream)
-    : has_bfloat16_(has_bfloat16), own_(stream), fusion_(describe_card(ordinal)), tuner_(ordinal) {
+    : has_bfloat16_(has_bfloat16),
+      own_(stream),
+      fusion_(describe_card(ordinal)),
+      attention_(generation_of(ordinal)),
+      tuner_(ordinal) {
   gemms_.emplace(tuner_);
   convolutions_.emplace(tuner_);
 }
@@ -89,6 +100,22 @@ void Launcher::check_fusion(const ConvShape& shape, DType dtype, std::span<std::
   fusion_.check(shape, dtype, executor, backend, scratch);
 }
 
+Support Launcher::support(const Kernel& kernel) {
+  // Only from Ampere on is a 16-bit product sure to have every epilogue.
+  if (const auto* product = kernel.get_if<Matmul>()) return {has_bfloat16_ && takes_epilogue(*product)};
+  return attention_.support(kernel);
+}
+
+void Launcher::check_support(const Kernel& kernel, std::span<std::byte> scratch, Backend& backend,
+                             cudaStream_t stream) {
+  OnStream executor(*this, stream);
+  const auto build = [this](const AttentionCall& call) {
+    const std::lock_guard lock(libraries_);
+    attentions_.build(call);
+  };
+  attention_.check(kernel, build, executor, backend, scratch);
+}
+
 std::string Launcher::kernel_choices() {
   const std::lock_guard lock(libraries_);
   return tuner_.record();
@@ -107,6 +134,8 @@ ConvRunner& Launcher::runner_for(const PackedConv& call) {
   }
   return *convolutions_;
 }
+
+AttentionRunner& Launcher::runner_for(const AttentionCall& /*call*/) { return attentions_; }
 
 void Launcher::allow_shared_memory(const void* function) {
   const std::lock_guard lock(allowed_mutex_);

@@ -4,6 +4,8 @@
 #include <optional>
 #include <set>
 
+#include "kernels/cuda/attention/runner.h"
+#include "kernels/cuda/attention/selector.h"
 #include "kernels/cuda/cublas/gemm_runner.h"
 #include "kernels/cuda/cudnn/conv_runner.h"
 #include "kernels/cuda/fused/selector.h"
@@ -27,6 +29,9 @@ class Launcher {
   void check_fusion(const ConvShape& shape, DType dtype, std::span<std::byte> scratch, Backend& backend,
                     cudaStream_t stream);
 
+  Support support(const Kernel& kernel);
+  void check_support(const Kernel& kernel, std::span<std::byte> scratch, Backend& backend, cudaStream_t stream);
+
   // As Backend's.
   std::string kernel_choices();
   void use_kernel_choices(std::string_view lines);
@@ -36,12 +41,14 @@ class Launcher {
 
   GemmRunner& runner_for(const Gemm& call);
   ConvRunner& runner_for(const PackedConv& call);
+  AttentionRunner& runner_for(const AttentionCall& call);
   // Lets the function ask for as much shared memory as the card has.
   void allow_shared_memory(const void* function);
 
   bool has_bfloat16_;
   OwnKernels own_;
   FusionSelector fusion_;
+  AttentionSelector attention_;
   std::mutex allowed_mutex_;
   std::set<const void*> allowed_;
   std::mutex libraries_;
@@ -49,6 +56,7 @@ class Launcher {
   // Made after the first kernel, whose failure says more about an unusable card than theirs would.
   std::optional<GemmRunner> gemms_;
   std::optional<ConvRunner> convolutions_;
+  AttentionRunner attentions_;
 };
 
 }  // namespace berth::kernels::cuda

@@ -5,6 +5,8 @@
 
 #include "kernels/cuda/kernels/geometry.h"
 #include "kernels/cuda/kernels/lanes.h"
+#include "kernels/shared/elementwise/dropout.h"
+#include "kernels/tuning.h"
 
 namespace berth::kernels::cuda {
 namespace {
@@ -40,7 +42,9 @@ Lowering product(const Sized& a, bool transpose_a, const Sized& b, bool transpos
   const auto operand = [](const Sized& stored, bool transposed) {
     return GemmOperand{stored.matrix.buffer, stored.cols, stored.rows, stored.pitch(), transposed};
   };
-  return {.call = Gemm{operand(b, transpose_b), operand(a, transpose_a), operand(c, false), accumulate}};
+  Gemm gemm{operand(b, transpose_b), operand(a, transpose_a), operand(c, false), accumulate};
+  gemm.tf32 = a.matrix.buffer.dtype == DType::kFloat32 && allows_tf32();
+  return {.call = gemm};
 }
 
 // Null if `scratch` is.
@@ -129,7 +133,48 @@ Lowering convolution(PackedConv conv, const Sized& x, const Sized& w, const Size
   conv.x = place(x, Direction::kDataGradient);
   conv.w = place(w, Direction::kWeightGradient);
   conv.y = place(y, Direction::kForward);
+  conv.tf32 = conv.dtype == DType::kFloat32 && allows_tf32();
   steps.call = conv;
+  return steps;
+}
+
+Lowering plain_product(const Matmul& kernel) {
+  const Sized a = kernel.transpose_a ? Sized{kernel.a, kernel.k, kernel.m} : Sized{kernel.a, kernel.m, kernel.k};
+  const Sized b = kernel.transpose_b ? Sized{kernel.b, kernel.n, kernel.k} : Sized{kernel.b, kernel.k, kernel.n};
+  return product(a, kernel.transpose_a, b, kernel.transpose_b, {kernel.c, kernel.m, kernel.n}, kernel.accumulate);
+}
+
+// cuBLASLt wants the bias aligned, and in the result's dtype.
+void add_epilogue(const Matmul& kernel, Lowering& steps, std::byte* scratch) {
+  auto& gemm = std::get<Gemm>(steps.call);
+  gemm.epilogue = kernel.epilogue;
+  gemm.keeps_input = kernel.before_epilogue != nullptr;
+  gemm.before_epilogue = kernel.before_epilogue;
+  gemm.has_bias = kernel.bias != nullptr;
+  if (!gemm.has_bias) return;
+  const DType dtype = kernel.c.buffer.dtype;
+  void* const staged = stage(steps, scratch, kernel.n * size_of(dtype));
+  steps.copy_in.push_back(copy({{{const_cast<float*>(kernel.bias)}, kernel.n}, 1, kernel.n},
+                               {{{staged, dtype}, kernel.n}, 1, kernel.n}, false));
+  gemm.bias = staged;
+}
+
+Lowering attention(const AttentionBackward& operands, bool is_backward, std::byte* scratch) {
+  const AttentionForward& in = operands.forward;
+  AttentionCall call{operands, is_backward, is_deterministic()};
+  Lowering steps;
+  if (in.dropout > 0) {
+    // Both halves of the int64 get the stream's number, so that no two streams' random numbers overlap.
+    call.random_offset = stage(steps, scratch, sizeof(int64_t));
+    steps.fill = writing<Fill>({{{call.random_offset}, 2}, 1, 2});
+    steps.fill->function.value = from_bits(in.stream << 8);
+  }
+  const size_t bytes = in.shape.samples * in.shape.heads * in.shape.queries * sizeof(float);
+  if (is_backward) call.products = reinterpret_cast<float*>(stage(steps, scratch, bytes));
+  if (is_backward && !call.is_deterministic) {
+    call.dq_sums = reinterpret_cast<float*>(stage(steps, scratch, bytes * in.shape.depth));
+  }
+  steps.call = call;
   return steps;
 }
 
@@ -146,12 +191,22 @@ uint32_t GemmOperand::alignment() const {
   return static_cast<uint32_t>(bits & -bits);
 }
 
-Lowering lower(const Matmul& kernel, std::byte* /*scratch*/) {
-  const Sized a = kernel.transpose_a ? Sized{kernel.a, kernel.k, kernel.m} : Sized{kernel.a, kernel.m, kernel.k};
-  const Sized b = kernel.transpose_b ? Sized{kernel.b, kernel.n, kernel.k} : Sized{kernel.b, kernel.k, kernel.n};
+// Its fast kernels all have the epilogues, and need whole vectors.
+bool takes_epilogue(const Matmul& kernel) {
+  const Gemm gemm = std::get<Gemm>(plain_product(kernel).call);
+  return kernel.batch[0].count * kernel.batch[1].count == 1 && !kernel.accumulate && kernel.m > 1 &&
+         kernel.n % Lanes::kWidth == 0 && kernel.k % Lanes::kWidth == 0 && gemm.c.buffer.dtype == gemm.a.buffer.dtype &&
+         std::min({gemm.a.alignment(), gemm.b.alignment(), gemm.c.alignment()}) == kVectorBytes;
+}
+
+Lowering lower(const Matmul& kernel, std::byte* scratch) {
   const Sized c{kernel.c, kernel.m, kernel.n};
-  Lowering steps = product(a, kernel.transpose_a, b, kernel.transpose_b, c, kernel.accumulate);
-  if (kernel.bias != nullptr) steps.add_bias = bias_sum(c.strided(), kernel.bias, c);
+  Lowering steps = plain_product(kernel);
+  if ((kernel.bias != nullptr || kernel.epilogue != Epilogue::kNone) && takes_epilogue(kernel)) {
+    add_epilogue(kernel, steps, scratch);
+  } else if (kernel.bias != nullptr) {
+    steps.add_bias = bias_sum(c.strided(), kernel.bias, c);
+  }
 
   const bool first_is_longer = kernel.batch[0].count >= kernel.batch[1].count;
   const BatchAxis& batch = kernel.batch[first_is_longer ? 0 : 1];
@@ -204,6 +259,13 @@ Lowering lower(const ConvWeightGradient& kernel, std::byte* scratch) {
                      scratch);
 }
 
+Lowering lower(const AttentionForward& kernel, std::byte* scratch) { return attention({kernel}, false, scratch); }
+
+Lowering lower(const AttentionBackward& kernel, std::byte* scratch) { return attention(kernel, true, scratch); }
+
+// For the scores' gradients in a deterministic backward pass.
+size_t workspace_cap(const AttentionCall& /*call*/) { return 256 << 20; }
+
 // What cuBLAS's manual recommends for Hopper.
 size_t workspace_cap(const Gemm& /*gemm*/) { return 32 << 20; }
 
@@ -217,7 +279,9 @@ size_t workspace_cap(const PackedConv& conv) {
 }
 
 PlanKey plan_key(const Gemm& gemm) {
-  PlanKey key{gemm.accumulate, gemm.batch};
+  const int flags = int{gemm.accumulate} | int{gemm.tf32} << 1 | int{gemm.has_bias} << 2 | int{gemm.keeps_input} << 3 |
+                    static_cast<int>(gemm.epilogue) << 4;
+  PlanKey key{flags, gemm.batch};
   size_t at = 2;
   for (const GemmOperand& operand : {gemm.a, gemm.b, gemm.c}) {
     for (const int64_t value :
@@ -243,7 +307,34 @@ PlanKey plan_key(const PackedConv& conv) {
     for (const int value : {axis.in, axis.out, axis.kernel, axis.stride, axis.padding, axis.dilation})
       key[at++] = value;
   }
+  key.back() = int{conv.tf32};
   return key;
+}
+
+PlanKey plan_key(const AttentionCall& call) {
+  const AttentionBackward& all = call.operands;
+  const AttentionForward& in = all.forward;
+  const AttentionShape& shape = in.shape;
+  // The key has no room for all the steps, so it holds a hash of them.
+  uint64_t steps = 0;
+  for (const Heads& x : {in.q, in.k, in.v, in.y, all.dy, all.dq, all.dk, all.dv}) {
+    for (const int64_t step : {x.sample_step, x.head_step, x.token_step}) steps = scramble(steps + kGoldenRatio + step);
+  }
+  return {call.is_backward,
+          call.is_deterministic,
+          in.log_sums != nullptr,
+          static_cast<int64_t>(in.q.buffer.dtype),
+          shape.samples,
+          shape.heads,
+          shape.key_heads,
+          shape.queries,
+          shape.keys,
+          shape.depth,
+          shape.value_depth,
+          shape.causal,
+          shape.offset,
+          bits_of(in.dropout),
+          static_cast<int64_t>(steps)};
 }
 
 }  // namespace berth::kernels::cuda

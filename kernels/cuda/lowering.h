@@ -9,6 +9,7 @@
 #include <variant>
 #include <vector>
 
+#include "kernels/cuda/attention/call.h"
 #include "kernels/shared/elementwise/elementwise.h"
 #include "kernels/shared/library_kernels.h"
 #include "kernels/shared/reduction/reductions.h"
@@ -39,6 +40,13 @@ struct Gemm {
   // cuBLASLt has one batch axis, so a second takes several calls.
   int64_t batch = 1;
   int64_t calls = 1;
+  bool tf32 = false;
+  // For one product that does not accumulate: c = epilogue(product + bias). The bias has c's dtype.
+  bool has_bias = false;
+  const void* bias = nullptr;
+  Epilogue epilogue = Epilogue::kNone;
+  bool keeps_input = false;  // Of the epilogue, in `before_epilogue`.
+  void* before_epilogue = nullptr;
 };
 
 enum class Direction : uint8_t { kForward, kDataGradient, kWeightGradient };
@@ -53,12 +61,14 @@ struct PackedConv {
   void* x = nullptr;
   void* w = nullptr;
   void* y = nullptr;
+  bool tf32 = false;
 };
 
 // The steps, in their order.
 struct Lowering {
   std::vector<Elementwise<Copy>> copy_in;
-  std::variant<Gemm, PackedConv> call;
+  std::optional<Elementwise<Fill>> fill;
+  std::variant<Gemm, PackedConv, AttentionCall> call;
   std::optional<Elementwise<Copy>> copy_out;
   std::optional<Elementwise<Arithmetic>> add_bias;
   std::optional<SumRows> add_parts;  // Of a product whose sum was cut into a batch.
@@ -72,14 +82,21 @@ Lowering lower(const Matmul& kernel, std::byte* scratch);
 Lowering lower(const ConvForward& kernel, std::byte* scratch);
 Lowering lower(const ConvDataGradient& kernel, std::byte* scratch);
 Lowering lower(const ConvWeightGradient& kernel, std::byte* scratch);
+Lowering lower(const AttentionForward& kernel, std::byte* scratch);
+Lowering lower(const AttentionBackward& kernel, std::byte* scratch);
+
+// Whether cuBLASLt applies the product's bias and epilogue itself.
+bool takes_epilogue(const Matmul& kernel);
 
 // A plan asks only for the part of this that it uses.
 size_t workspace_cap(const Gemm& gemm);
 size_t workspace_cap(const PackedConv& conv);
+size_t workspace_cap(const AttentionCall& call);
 
 // All that the choice of a library's kernel depends on.
 using PlanKey = std::array<int64_t, 23>;
 PlanKey plan_key(const Gemm& gemm);
 PlanKey plan_key(const PackedConv& conv);
+PlanKey plan_key(const AttentionCall& call);
 
 }  // namespace berth::kernels::cuda

@@ -22,7 +22,9 @@ Route choose_route(const Kernel& kernel, const Card& card, std::byte* scratch) {
   if (const auto* fused = kernel.get_if<FusedConvForward>()) return fused_call(FusedPass::kForward, *fused, card);
   if (const auto* fused = kernel.get_if<FusedConvBackward>()) return fused_call(FusedPass::kBackward, *fused, card);
   return kernel.visit<LibraryKernels>([&](const auto& arguments) -> Route {
-    if (const auto direct = direct_conv(arguments)) return *direct;
+    if constexpr (requires { direct_conv(arguments); }) {
+      if (const auto direct = direct_conv(arguments)) return *direct;
+    }
     return lower(arguments, scratch);
   });
 }
@@ -50,6 +52,7 @@ void Executor::execute(const Route& route, std::span<std::byte> scratch) {
   const auto& steps = std::get<Lowering>(route);
   require_scratch(steps.staging_bytes, scratch);
   for (const auto& copy : steps.copy_in) run_shared(copy, {});
+  if (steps.fill) run_shared(*steps.fill, {});
   std::visit([&](const auto& call) { run(call, scratch.subspan(steps.staging_bytes)); }, steps.call);
   if (steps.copy_out) run_shared(*steps.copy_out, {});
   if (steps.add_bias) run_shared(*steps.add_bias, {});

@@ -39,6 +39,7 @@ class Executor {
   virtual void run(const FusedCall& call, std::span<std::byte> scratch) = 0;
   virtual void run(const Gemm& call, std::span<std::byte> workspace) = 0;
   virtual void run(const PackedConv& call, std::span<std::byte> workspace) = 0;
+  virtual void run(const AttentionCall& call, std::span<std::byte> workspace) = 0;
 
   // Takes any kernel. Throws InvalidArgument if `scratch` is too small.
   void execute(const Kernel& kernel, const Card& card, std::span<std::byte> scratch);

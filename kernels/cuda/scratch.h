@@ -28,7 +28,9 @@ inline size_t dummy_output_bytes(const PackedConv& conv) {
   return dummy_output_bytes(conv.accumulate, elements[static_cast<size_t>(conv.direction)], conv.dtype);
 }
 
-// `workspace` gives the ScratchNeed of a Gemm or a PackedConv.
+inline size_t dummy_output_bytes(const AttentionCall& /*call*/) { return 0; }
+
+// `workspace` gives the ScratchNeed of a Lowering's call.
 template <class Workspace>
 ScratchNeed scratch_for(const Route& route, const Workspace& workspace) {
   if (const auto* fused = std::get_if<FusedCall>(&route)) return {fused->grid.scratch_bytes, fused->grid.scratch_bytes};

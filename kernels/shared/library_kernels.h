@@ -1,7 +1,9 @@
 // Arguments of the kernels that each back end implements in its own way. No dimension is zero. Operands share one
-// floating dtype unless noted, products are accumulated in float32, and float32 never means TF32.
+// floating dtype unless noted, products are accumulated in float32, and float32 means TF32 only with
+// allows_tf32().
 #pragma once
 
+#include "kernels/shared/attention.h"
 #include "kernels/shared/kernel.h"
 
 namespace berth::kernels {
@@ -13,6 +15,9 @@ struct BatchAxis {
   int64_t b_step = 0;
   int64_t c_step = 0;
 };
+
+// What a library can apply to a product before it stores it.
+enum class Epilogue : uint8_t { kNone, kRelu, kTanhGelu };
 
 // c[m, n] = a[m, k] * b[k, n]. A transposed operand is stored as [k, m] or [n, k]. `c` may be float32 whatever the
 // operands' dtype.
@@ -28,6 +33,9 @@ struct Matmul {
   bool accumulate = false;
   const float* bias = nullptr;  // Optional, for one product that does not accumulate. It has a value for each column.
   BatchAxis batch[2];           // Two, so that attention's heads need no copy.
+  // Only if Backend::support() takes the kernel: c = epilogue(a * b + bias).
+  Epilogue epilogue = Epilogue::kNone;
+  void* before_epilogue = nullptr;  // Optional, for kTanhGelu. It is laid out as `c`, and gets a * b + bias.
 };
 
 // One spatial axis of a cross-correlation. `padding` zeros lie on both sides.
@@ -86,6 +94,7 @@ struct ConvWeightGradient {
   bool accumulate = false;
 };
 
-BERTH_KERNEL_FAMILY(LibraryKernels, Matmul, ConvForward, ConvDataGradient, ConvWeightGradient);
+BERTH_KERNEL_FAMILY(LibraryKernels, Matmul, ConvForward, ConvDataGradient, ConvWeightGradient, AttentionForward,
+                    AttentionBackward);
 
 }  // namespace berth::kernels

@@ -34,6 +34,11 @@ class TestBackend : public kernels::Backend {
     return {need.least, index_ == 0 ? need.wanted : need.least};
   }
 
+  // The second device takes the paths that need no optional kernel.
+  kernels::Support support(const kernels::Kernel& kernel) override {
+    return index_ == 0 ? cpu_->support(kernel) : kernels::Support();
+  }
+
   void launch(const kernels::Kernel& kernel, std::span<std::byte> scratch) override {
     const std::lock_guard lock(mutex_);
     enqueue(launching(kernel, scratch));

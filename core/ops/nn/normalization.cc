@@ -2,7 +2,7 @@
 
 #include "berth/core/ops/layout.h"
 #include "core/op_trace.h"
-#include "core/ops/building_blocks.h"
+#include "core/ops/nn/norm_fusion.h"
 #include "kernels/shared/norm/normalization.h"
 
 namespace berth {
@@ -23,42 +23,98 @@ struct NormInputs {
   Tensor beta;
 };
 
-Tensor normalize_rows(const Op& op, const NormInputs& in, float epsilon) {
-  const Tensor x = as_matrix(in.x);
-  const Tensor gamma = as_packed(in.gamma);
-  Tensor y = op.output(x.shape(), x.dtype());
-  const Tensor statistics = op.output({rows(x), 2}, DType::kFloat32);
-  runtime::launch(op.device(),
-                  kernels::LayerNorm{{rows(x), cols(x)},
-                                     {matrix(x), {data(gamma), data(as_packed(in.beta))}, data(statistics)},
-                                     epsilon,
-                                     matrix(y)});
-  if (!Op::records({in.x, in.gamma, in.beta})) return y;
+// A layer norm or an RMS norm of the rows of a matrix.
+struct RowNorm {
+  Tensor x;
+  Tensor gamma;
+  Tensor beta;
+  float epsilon;
+  bool centers;
 
-  op.record(y, {in.x, in.gamma, in.beta},
-            [statistics, x = Saved(x), gamma = save_optional(gamma)](const Tensor& gradient, Gradients& inputs) {
-              const Tensor dy = as_matrix(gradient);
-              const Tensor values = x.get();
-              const Tensor scale = restore(gamma);
-              const kernels::LayerNormOperands operands{matrix(values), {data(scale)}, data(statistics)};
-              if (inputs.needed(1) || inputs.needed(2)) {
-                const Target dbeta = inputs.packed_target(2);
-                const Target dgamma = inputs.packed_target(1);
-                runtime::launch(dy.device(), kernels::LayerNormParameterGradient{{rows(dy), cols(dy)},
-                                                                                 operands,
-                                                                                 matrix(dy),
-                                                                                 matrix(dgamma.tensor),
-                                                                                 matrix(dbeta.tensor),
-                                                                                 dgamma.accumulate,
-                                                                                 dbeta.accumulate});
-              }
-              write_over(dy, inputs, 0, [&](const Target& dx) {
-                runtime::launch(dy.device(),
-                                kernels::LayerNormDataGradient{
-                                    {rows(dy), cols(dy), 2}, operands, matrix(dy), matrix(dx.tensor), dx.accumulate});
-              });
-            });
+  // `from` is x, or one of the two terms that x is the sum of. The statistics are optional.
+  kernels::LayerNorm kernel(const Tensor& y, const Tensor& from, const Tensor& statistics) const {
+    return {
+        {rows(y), cols(y)}, {matrix(from), {data(gamma), data(beta)}, data(statistics), centers}, epsilon, matrix(y)};
+  }
+
+  void write(const Tensor& y, const Tensor& statistics) const {
+    const auto pending = DeferredWrite::find<PendingSum>(x);
+    const auto add_too = [&](const Tensor& sum) {
+      kernels::LayerNorm both = kernel(y, pending.offer->a, statistics);
+      both.addend = matrix(pending.offer->b);
+      both.sum = matrix(sum);
+      runtime::launch(y.device(), both);
+    };
+    if (!pending.offer || !pending.write->replace(add_too)) runtime::launch(y.device(), kernel(y, x, statistics));
+  }
+
+  // Writes the result in `dtype` at once, and `y` only if something needs it.
+  void write_rounded(const Tensor& y, DType dtype, const Tensor& statistics) const {
+    auto offer = std::make_shared<PendingNorm>();
+    offer->rounded = allocate(y.device(), y.shape(), dtype);
+    write(offer->rounded, statistics);
+    const auto write_later = [norm = *this](const Tensor& out) {
+      const Op op(norm.centers ? "layer_norm" : "rms_norm", out.device());
+      norm.write(out, {});
+    };
+    DeferredWrite::defer(y, std::array{x, gamma, beta}, write_later, offer);
+  }
+};
+
+// The inputs are x, gamma and beta. `dy` may be in 16 bits though x is not.
+void row_norm_gradient(const kernels::LayerNormOperands& operands, const Tensor& dy, Gradients& inputs) {
+  if (inputs.needed(1) || inputs.needed(2)) {
+    const Target dbeta = inputs.packed_target(2);
+    const Target dgamma = inputs.packed_target(1);
+    runtime::launch(dy.device(), kernels::LayerNormParameterGradient{{rows(dy), cols(dy)},
+                                                                     operands,
+                                                                     matrix(dy),
+                                                                     matrix(dgamma.tensor),
+                                                                     matrix(dbeta.tensor),
+                                                                     dgamma.accumulate,
+                                                                     dbeta.accumulate});
+  }
+  const auto write = [&](const Target& dx) {
+    runtime::launch(dy.device(), kernels::LayerNormDataGradient{
+                                     {rows(dy), cols(dy), 2}, operands, matrix(dy), matrix(dx.tensor), dx.accumulate});
+  };
+  if (dy.dtype() == operands.x.buffer.dtype) return write_over(dy, inputs, 0, write);
+  if (inputs.needed(0)) write(inputs.packed_target(0));
+}
+
+// `dtype` is the one in which the result will probably be used.
+Tensor normalize_rows(const Op& op, const NormInputs& in, float epsilon, bool centers, DType dtype) {
+  const ReadingScope reading;
+  const auto unfollowed = [](const Tensor& x) { return x.defined() ? internal_view(x) : x; };
+  const Tensor x = as_matrix(in.x);
+  const RowNorm norm{unfollowed(x), unfollowed(as_packed(in.gamma)), unfollowed(as_packed(in.beta)), epsilon, centers};
+  const bool trains = Op::records({in.x, in.gamma, in.beta});
+  Tensor y = op.output(x.shape(), x.dtype());
+  const Tensor statistics = trains ? op.output({rows(x), 2}, DType::kFloat32) : Tensor();
+  dtype == y.dtype() ? norm.write(y, statistics) : norm.write_rounded(y, dtype, statistics);
+  if (!trains) return y;
+
+  op.record(
+      y, {in.x, in.gamma, in.beta},
+      [statistics, centers, x = Saved(x), gamma = save_optional(norm.gamma)](const Tensor& dy, Gradients& inputs) {
+        const Tensor values = x.get();
+        const Tensor scale = restore(gamma);
+        row_norm_gradient({matrix(values), {data(scale)}, data(statistics), centers}, as_matrix(dy), inputs);
+      });
   return y;
+}
+
+Tensor normalize_last_axes(const Op& op, const Tensor& x, const Tensor& gamma, const Tensor& beta, float epsilon,
+                           bool centers) {
+  const Tensor input = op.floating_input(x, "x");
+  const int axes = gamma.defined() ? std::max(gamma.rank(), 1) : 1;
+  op.require(x.rank() >= axes, "x has shape {}, expected at least {} axes", x.shape(), axes);
+  NormInputs in(op, input, gamma, beta, Shape(std::span(x.shape().end() - axes, axes)), epsilon);
+  if (axes == 1) return normalize_rows(op, in, epsilon, centers, product_dtype(input));
+  for (Tensor* each : {&in.x, &in.gamma, &in.beta}) {
+    if (each->defined()) *each = flatten(*each, -axes);
+  }
+  return reshape(normalize_rows(op, in, epsilon, centers, input.dtype()), x.shape());
 }
 
 // A table of kernels::GroupSums over whole images.
@@ -109,16 +165,12 @@ void group_norm_gradient(const kernels::Groups& groups, const Tensor& x, const T
 
 Tensor layer_norm(const Tensor& x, const Tensor& gamma, const Tensor& beta, float epsilon) {
   BERTH_TRACE_OP("layer_norm", layer_norm(x, gamma, beta, epsilon), x, gamma, beta, epsilon);
-  const Op op({"layer_norm", "LayerNorm"}, x);
-  const Tensor input = op.floating_input(x, "x");
-  const int axes = gamma.defined() ? std::max(gamma.rank(), 1) : 1;
-  op.require(x.rank() >= axes, "x has shape {}, expected at least {} axes", x.shape(), axes);
-  NormInputs in(op, input, gamma, beta, Shape(std::span(x.shape().end() - axes, axes)), epsilon);
-  if (axes == 1) return normalize_rows(op, in, epsilon);
-  for (Tensor* each : {&in.x, &in.gamma, &in.beta}) {
-    if (each->defined()) *each = flatten(*each, -axes);
-  }
-  return reshape(normalize_rows(op, in, epsilon), x.shape());
+  return normalize_last_axes(Op({"layer_norm", "LayerNorm"}, x), x, gamma, beta, epsilon, true);
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& gamma, float epsilon) {
+  BERTH_TRACE_OP("rms_norm", rms_norm(x, gamma, epsilon), x, gamma, Tensor(), epsilon);
+  return normalize_last_axes(Op({"rms_norm", "RmsNorm"}, x), x, gamma, {}, epsilon, false);
 }
 
 Tensor group_norm(const Tensor& x, int64_t groups, const Tensor& gamma, const Tensor& beta, float epsilon) {

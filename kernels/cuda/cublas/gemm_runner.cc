@@ -59,21 +59,44 @@ uint32_t reduction_schemes(const Gemm& gemm, bool deterministic) {
   return deterministic ? schemes : schemes | CUBLASLT_REDUCTION_SCHEME_INPLACE;
 }
 
+// T must be the attribute's own type.
+template <class T>
+void set(const GemmDescriptors& descriptors, cublasLtMatmulDescAttributes_t attribute, T value) {
+  check(cublasLtMatmulDescSetAttribute(descriptors.operation.get(), attribute, &value, sizeof value),
+        "describe a product");
+}
+
+// cuBLASLt's GELU is the approximation with tanh. Its epilogues are sets of bits.
+uint32_t epilogue_of(const Gemm& gemm) {
+  uint32_t bits = gemm.has_bias ? CUBLASLT_EPILOGUE_BIAS : 0;
+  if (gemm.epilogue == Epilogue::kRelu) bits |= CUBLASLT_EPILOGUE_RELU;
+  if (gemm.epilogue == Epilogue::kTanhGelu)
+    bits |= gemm.keeps_input ? CUBLASLT_EPILOGUE_GELU_AUX : CUBLASLT_EPILOGUE_GELU;
+  return bits != 0 ? bits : uint32_t{CUBLASLT_EPILOGUE_DEFAULT};
+}
+
+void set_epilogue_addresses(const GemmDescriptors& descriptors, const Gemm& gemm, const void* bias, void* input) {
+  if (gemm.has_bias) set(descriptors, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+  if (gemm.keeps_input) set(descriptors, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, input);
+}
+
 }  // namespace
 
 // CUBLAS_COMPUTE_32F keeps float32 operands out of TF32.
 GemmDescriptors::GemmDescriptors(const Gemm& gemm, bool deterministic)
-    : operation(create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F)),
+    : operation(create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy,
+                       gemm.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F)),
       a(layout(gemm.a, gemm.batch)),
       b(layout(gemm.b, gemm.batch)),
       c(layout(gemm.c, gemm.batch)),
       preference(create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy)) {
-  const auto transpose = [&](cublasLtMatmulDescAttributes_t attribute, bool transposed) {
-    const int32_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check(cublasLtMatmulDescSetAttribute(operation.get(), attribute, &value, sizeof value), "set a transposition");
-  };
-  transpose(CUBLASLT_MATMUL_DESC_TRANSA, gemm.a.transposed);
-  transpose(CUBLASLT_MATMUL_DESC_TRANSB, gemm.b.transposed);
+  set<int32_t>(*this, CUBLASLT_MATMUL_DESC_TRANSA, gemm.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set<int32_t>(*this, CUBLASLT_MATMUL_DESC_TRANSB, gemm.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set<uint32_t>(*this, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue_of(gemm));
+  if (gemm.keeps_input) set<int64_t>(*this, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, gemm.c.leading);
+  // The heuristics look only at the alignment of these. Each run sets its own.
+  void* const aligned = reinterpret_cast<void*>(uintptr_t{kVectorBytes});  // NOLINT(performance-no-int-to-ptr)
+  set_epilogue_addresses(*this, gemm, aligned, aligned);
   prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, gemm.a.alignment());
   prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, gemm.b.alignment());
   prefer<uint32_t>(*this, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, gemm.c.alignment());
@@ -121,6 +144,7 @@ std::shared_ptr<const void> GemmRunner::run(const Gemm& gemm, std::span<std::byt
     const GemmDescriptors& described = found->descriptors;
     const float alpha = 1;
     const float beta = gemm.accumulate ? 1 : 0;
+    set_epilogue_addresses(described, gemm, gemm.bias, gemm.before_epilogue);
     GemmOperand c = gemm.c;
     if (dummy_output != nullptr) c.buffer.data = dummy_output;
     for (int64_t call = 0; call < gemm.calls; ++call) {

@@ -37,12 +37,9 @@ constexpr OperationNames kOperations[] = {
 
 // cuDNN takes the dimensions in NCHW order, and learns from the strides that channels are innermost.
 DnnDescriptor tensor(int64_t id, DType dtype, int64_t count, int64_t channels, int64_t height, int64_t width) {
-  const cudnnDataType_t type = dtype == DType::kFloat32   ? CUDNN_DATA_FLOAT
-                               : dtype == DType::kFloat16 ? CUDNN_DATA_HALF
-                                                          : CUDNN_DATA_BFLOAT16;
   DnnDescriptor made(CUDNN_BACKEND_TENSOR_DESCRIPTOR);
   made.set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)
-      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, type)
+      .set(CUDNN_ATTR_TENSOR_DATA_TYPE, dnn_type(dtype))
       .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, int64_t{kVectorBytes})
       .set<int64_t>(CUDNN_ATTR_TENSOR_DIMENSIONS, {count, channels, height, width})
       .set<int64_t>(CUDNN_ATTR_TENSOR_STRIDES, {height * width * channels, 1, width * channels, channels})
@@ -90,7 +87,7 @@ struct EngineTraits {
   bool compiled_at_run_time = false;
 };
 
-EngineTraits traits_of(const DnnDescriptor& configuration, DType dtype) {
+EngineTraits traits_of(const DnnDescriptor& configuration, const PackedConv& conv) {
   const DnnDescriptor engine = configuration.read_one(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR);
   // A later cuDNN has more kinds of note than this header.
   constexpr size_t kMaxNotes = 64;
@@ -104,20 +101,11 @@ EngineTraits traits_of(const DnnDescriptor& configuration, DType dtype) {
     }
   }
   // Tensor cores take float32 as TF32.
-  if (traits.tensor_cores && dtype == DType::kFloat32) traits.exact = false;
+  if (traits.tensor_cores && conv.dtype == DType::kFloat32 && !conv.tf32) traits.exact = false;
   for (const auto note : engine.read<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, kMaxNotes)) {
     if (note == CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION) traits.compiled_at_run_time = true;
   }
   return traits;
-}
-
-// Nothing if cuDNN will not say before the plan is built.
-std::optional<size_t> expected_workspace(const DnnDescriptor& configuration) {
-  int64_t bytes = 0;
-  int64_t count = 0;
-  const cudnnStatus_t status = cudnnBackendGetAttribute(configuration.get(), CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE,
-                                                        CUDNN_TYPE_INT64, 1, &count, &bytes);
-  return status == CUDNN_STATUS_SUCCESS ? std::optional<size_t>(bytes) : std::nullopt;
 }
 
 // Some engines split a weight gradient's sum, and with no room for float32 parts add them in the 16-bit output. No
@@ -137,10 +125,6 @@ bool adds_parts_in_16_bits(const DnnDescriptor& configuration, const PackedConv&
   });
 }
 
-size_t workspace_of(const DnnDescriptor& plan) {
-  return plan.read<int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, 1).at(0);
-}
-
 struct Heuristic {
   cudnnBackendHeurMode_t mode;
   size_t max_contenders;
@@ -150,6 +134,37 @@ struct Heuristic {
 constexpr Heuristic kHeuristics[] = {{CUDNN_HEUR_MODE_A, 24}, {CUDNN_HEUR_MODE_FALLBACK, 8}};
 
 }  // namespace
+
+NameCard card_of(cudnnHandle_t handle) {
+  return [handle](DnnDescriptor& descriptor, cudnnBackendDescriptorType_t type) {
+    if (type == CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR) {
+      descriptor.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle);
+    } else if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
+      descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, handle);
+    }
+  };
+}
+
+std::vector<DnnDescriptor> ranked_engines(const DnnDescriptor& graph, cudnnBackendHeurMode_t mode,
+                                          const NameCard& name_card) {
+  DnnDescriptor ranking(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+  ranking.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode);
+  name_card(ranking, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+  check(ranking.try_finalize(), "rank its engines");
+  return ranking.read_all(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+}
+
+std::optional<size_t> expected_workspace(const DnnDescriptor& configuration) {
+  int64_t bytes = 0;
+  int64_t count = 0;
+  const cudnnStatus_t status = cudnnBackendGetAttribute(configuration.get(), CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE,
+                                                        CUDNN_TYPE_INT64, 1, &count, &bytes);
+  return status == CUDNN_STATUS_SUCCESS ? std::optional<size_t>(bytes) : std::nullopt;
+}
+
+size_t workspace_of(const DnnDescriptor& plan) {
+  return plan.read<int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, 1).at(0);
+}
 
 ConvPlans::ConvPlans(const PackedConv& conv, bool deterministic, NameCard name_card)
     : conv_(conv),
@@ -167,7 +182,7 @@ ConvPlans::ConvPlans(const PackedConv& conv, bool deterministic, NameCard name_c
       refusal = error.what();
     }
     for (size_t rank = 0; rank < configurations.size() && !choices_.is_complete(max_contenders); ++rank) {
-      const EngineTraits traits = traits_of(configurations[rank], conv.dtype);
+      const EngineTraits traits = traits_of(configurations[rank], conv);
       if (!traits.exact || (deterministic && !traits.deterministic)) continue;
       // Compiling takes about a second.
       if (traits.compiled_at_run_time && is_tiny(conv)) continue;
@@ -215,11 +230,7 @@ void ConvPlans::forget_unbuilt() {
 }
 
 std::vector<DnnDescriptor> ConvPlans::ranked(cudnnBackendHeurMode_t mode) const {
-  DnnDescriptor ranking(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-  ranking.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, parts_.back()).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode);
-  name_card_(ranking, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-  check(ranking.try_finalize(), "rank its engines");
-  return ranking.read_all(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+  return ranked_engines(parts_.back(), mode, name_card_);
 }
 
 void ConvPlans::build(Engine& engine) const {

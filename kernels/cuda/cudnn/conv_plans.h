@@ -13,6 +13,16 @@ namespace berth::kernels::cuda {
 // Names the card in an operation graph, a heuristic query or a plan, before that is finalized.
 using NameCard = std::function<void(DnnDescriptor&, cudnnBackendDescriptorType_t)>;
 
+// Names the card that the handle was made on.
+NameCard card_of(cudnnHandle_t handle);
+
+// The configurations of engines for an operation graph, best first.
+std::vector<DnnDescriptor> ranked_engines(const DnnDescriptor& graph, cudnnBackendHeurMode_t mode,
+                                          const NameCard& name_card);
+// Nothing if cuDNN will not say before the plan is built.
+std::optional<size_t> expected_workspace(const DnnDescriptor& configuration);
+size_t workspace_of(const DnnDescriptor& plan);
+
 // The engines that cuDNN ranks for a convolution and that multiply and add in float32, with no transform of the
 // operands.
 class ConvPlans {

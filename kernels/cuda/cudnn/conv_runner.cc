@@ -19,15 +19,8 @@ ConvRunner::ConvRunner(Tuner& tuner) : tuner_(tuner), handle_(nullptr, cudnnDest
 }
 
 std::shared_ptr<ConvPlans> ConvRunner::plans(const PackedConv& conv) {
-  const auto name_card = [handle = handle_.get()](DnnDescriptor& descriptor, cudnnBackendDescriptorType_t type) {
-    if (type == CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR) {
-      descriptor.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle);
-    } else if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
-      descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, handle);
-    }
-  };
-  auto found =
-      cache_.find(plan_key(conv), [&](bool deterministic) { return ConvPlans(conv, deterministic, name_card); });
+  auto found = cache_.find(plan_key(conv),
+                           [&](bool deterministic) { return ConvPlans(conv, deterministic, card_of(handle_.get())); });
   if (latest_ != nullptr && latest_ != found) latest_->forget_unbuilt();
   return latest_ = std::move(found);
 }

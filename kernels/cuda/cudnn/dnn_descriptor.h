@@ -10,6 +10,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "berth/kernels/dtype.h"
+
 namespace berth::kernels::cuda {
 
 // The status's name, and cuDNN's account of this thread's last failure, which reading clears.
@@ -17,6 +19,11 @@ std::string dnn_failure(cudnnStatus_t status);
 
 // Throws DeviceError unless the call succeeded. `action` completes "cuDNN cannot ...".
 void check(cudnnStatus_t status, std::string_view action);
+
+inline cudnnDataType_t dnn_type(DType floating) {
+  if (floating == DType::kFloat32) return CUDNN_DATA_FLOAT;
+  return floating == DType::kFloat16 ? CUDNN_DATA_HALF : CUDNN_DATA_BFLOAT16;
+}
 
 class DnnDescriptor {
  public:
@@ -58,6 +65,8 @@ class DnnDescriptor {
   static constexpr cudnnBackendAttributeType_t tag() {
     if constexpr (std::is_same_v<T, int64_t>) {
       return CUDNN_TYPE_INT64;
+    } else if constexpr (std::is_same_v<T, bool>) {
+      return CUDNN_TYPE_BOOLEAN;
     } else if constexpr (std::is_same_v<T, float>) {
       return CUDNN_TYPE_FLOAT;
     } else if constexpr (std::is_same_v<T, void*>) {

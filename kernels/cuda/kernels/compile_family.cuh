@@ -3,6 +3,8 @@
 #pragma once
 
 #include "kernels/cuda/kernels/entry_points.h"
+#include "kernels/cuda/kernels/held_rows.h"
+#include "kernels/cuda/kernels/packed.h"
 #include "kernels/cuda/kernels/thread_bodies.h"
 
 #define BERTH_COMPILE_FAMILY(Family)                                                                            \
@@ -57,6 +59,20 @@ BERTH_ENTRY_POINT(rows, Geometry grid) {
   row_body(kernel, grid, GpuThread(shared));
 }
 
+template <class K, bool kOnly16Bits>
+__global__ void __launch_bounds__(kMaxBlockThreads, kOnly16Bits ? 3 : 2)
+    held_rows(const __grid_constant__ K kernel, Geometry grid) {
+  __shared__ float shared[kMaxBlockThreads / kWarpThreads];
+  held_row_body<kOnly16Bits>(kernel, grid, GpuThread(shared));
+}
+
+// These many blocks keep enough loads in flight while some of them compute.
+template <class K, class Layout>
+__global__ void __launch_bounds__(kMaxBlockThreads, Packed<K>::kInputs == 1 ? 4 : 3)
+    packed(const __grid_constant__ K kernel, Geometry grid) {
+  packed_body<Layout>(kernel, grid, GpuThread());
+}
+
 BERTH_ENTRY_POINT(indexed, Geometry grid) { indexed_body(kernel, grid, GpuThread()); }
 
 BERTH_ENTRY_POINT(sums, Geometry grid, float* partials, unsigned* tickets) {
@@ -76,6 +92,13 @@ BERTH_ENTRY_POINT(total_sums, Geometry grid, float* partials) {
 
 template <class K>
 EntryPoints typed_entry_points(const K& kernel) {
+  if constexpr (CanBePacked<K>) {
+    const auto function = [](auto layout) { return reinterpret_cast<const void*>(&packed<K, decltype(layout)>); };
+    if (is_packed(kernel)) return {{with_16_bits(Packed<K>::out(kernel).dtype, function), packed_geometry(kernel)}};
+  } else if constexpr (FetchesRows<K>) {
+    const auto function = has_only_16_bits(kernel) ? &held_rows<K, true> : &held_rows<K, false>;
+    if (can_hold_rows(kernel)) return {{reinterpret_cast<const void*>(function), held_row_geometry(kernel)}};
+  }
   if constexpr (std::is_base_of_v<MapKernel, K>) {
     const auto function = [](auto layout) { return reinterpret_cast<const void*>(&map<K, decltype(layout)>); };
     return {{with_layout(kernel, function), map_geometry(kernel)}};

@@ -1,6 +1,7 @@
 // Functions of one argument, each with its derivative. unary.h lists them for the back ends.
 #pragma once
 
+#include "kernels/shared/elementwise/approximate.h"
 #include "kernels/shared/elementwise/fused_activations.h"
 
 namespace berth::kernels {
@@ -120,12 +121,12 @@ struct Elu {
 struct Gelu {
   template <class L>
   static BERTH_KERNEL L bell(L x) {
-    return exp(x * x * L(-0.5F));
+    return approximate_exp(x * x * L(-0.5F));
   }
   // Formula 7.1.26 of Abramowitz and Stegun's handbook, which is good to 1e-7.
   template <class L>
   static BERTH_KERNEL L share_below(L x, L bell_at_x) {
-    const L t = L(1.0F) / (L(1.0F) + abs(x) * L(0.2316419F));
+    const L t = approximate_reciprocal(L(1.0F) + abs(x) * L(0.2316419F));
     const L upper = L(0.710706871F) + t * (L(-0.726576013F) + t * L(0.530702714F));
     const L tail = t * (L(0.127414796F) + t * (L(-0.142248368F) + t * upper)) * bell_at_x;
     return if_greater(x, L(0.0F), L(1.0F) - tail, tail);

@@ -52,16 +52,21 @@ struct Dropout : MapKernel {
 
   BERTH_KERNEL uint64_t locate(int64_t /*row*/) const { return scramble(*key + stream * kGoldenRatio); }
 
+  // What the elements from `col` on are multiplied by.
   template <class L>
-  BERTH_KERNEL void map(uint64_t secret, int64_t col) const {
+  BERTH_KERNEL L factors(uint64_t secret, int64_t col) const {
     const auto first = static_cast<uint32_t>(col);
     const auto low = static_cast<uint32_t>(secret);
     const auto high = static_cast<uint32_t>((secret >> 32) + (col >> 32) * kGoldenRatio);
     const L draw = generate<L>([&](int i) {
       return static_cast<float>(static_cast<int32_t>(scramble(scramble((first + i) ^ low) ^ high) >> 8));
     });
-    const L factor = if_greater(L(probability * 0x1p24F), draw, L(0.0F), L(1 / (1 - probability)));
-    store(Matrix{y}, 0, col, load<L>(x, col) * factor, accumulate);
+    return if_greater(L(probability * 0x1p24F), draw, L(0.0F), L(1 / (1 - probability)));
+  }
+
+  template <class L>
+  BERTH_KERNEL void map(uint64_t secret, int64_t col) const {
+    store(Matrix{y}, 0, col, load<L>(x, col) * factors<L>(secret, col), accumulate);
   }
 };
 

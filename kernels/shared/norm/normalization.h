@@ -1,7 +1,8 @@
-// Layer norm and group norm: y = (x - mean) * inverse_deviation * gamma + beta. Gamma and beta are optional.
+// Layer, RMS and group norm: y = (x - mean) * inverse_deviation * gamma + beta. Gamma and beta are optional.
 #pragma once
 
 #include "kernels/shared/kernel.h"
+#include "kernels/shared/rows.h"
 
 namespace berth::kernels {
 
@@ -29,32 +30,40 @@ struct LayerNormOperands {
   Matrix x;
   ScaleAndShift affine;
   float* statistics = nullptr;  // [rows, 2]: the mean and the inverse deviation.
-
-  template <class L>
-  BERTH_KERNEL L normal(int64_t row, int64_t col, float mean, float inverse) const {
-    return (load<L>(x, row, col) - L(mean)) * L(inverse);
-  }
+  bool centers = true;          // Otherwise the mean counts as zero, as in an RMS norm.
 };
 
+// The statistics are optional here.
 struct LayerNorm : RowKernel {
   LayerNormOperands in;
   float epsilon = 0;
   Matrix y;
+  // Optional. Then it normalises in.x + addend, and also writes that to the float32 `sum`.
+  Matrix addend;
+  Matrix sum;
+
+  std::array<Matrix, 2> fetched() const { return {in.x, addend}; }
 
   template <class ThreadGroup>
-  BERTH_KERNEL void run(int64_t row, const ThreadGroup& thread_group) const {
+  BERTH_KERNEL void run(int64_t row, const ThreadGroup& group) const {
+    const bool adds = addend.buffer.data != nullptr;
+    const auto x = row_of(group, in.x, row);
+    const auto added = row_of(group, addend, row, adds);
+    const auto value =
+        kept(group, [&](auto lane, auto col) { return adds ? x(lane, col) + added(lane, col) : x(lane, col); });
+    if (adds) group.for_each(cols, [&](auto lane, auto col) { store(sum, row, col, value(lane, col)); });
+
     const auto count = static_cast<float>(cols);
-    const auto value = [&]<class L>(L /*lane*/, int64_t col) { return load<L>(in.x, row, col); };
-    const float mean = sum_over(thread_group, cols, value) / count;
-    const float squares = sum_over(thread_group, cols, [&]<class L>(L lane, int64_t col) {
+    const float mean = in.centers ? sum_over(group, cols, value) / count : 0;
+    const float squares = sum_over(group, cols, [&]<class L>(L lane, auto col) {
       const L centered = value(lane, col) - L(mean);
       return centered * centered;
     });
     const float inverse = 1 / sqrt(squares / count + epsilon);
-    thread_group.for_each(cols, [&]<class L>(L /*lane*/, int64_t col) {
-      store(y, row, col, in.affine.applied(in.normal<L>(row, col, mean, inverse), col));
+    group.for_each(cols, [&]<class L>(L lane, auto col) {
+      store(y, row, col, in.affine.applied((value(lane, col) - L(mean)) * L(inverse), col));
     });
-    if (!thread_group.leads()) return;
+    if (!group.leads() || in.statistics == nullptr) return;
     in.statistics[2 * row] = mean;
     in.statistics[2 * row + 1] = inverse;
   }
@@ -73,7 +82,7 @@ struct LayerNormParameterGradient : ReduceKernel {
   template <class L>
   BERTH_KERNEL void terms(int64_t row, int64_t col, L (&result)[kSums]) const {
     result[0] = load<L>(dy, row, col);
-    result[1] = result[0] * in.normal<L>(row, col, in.statistics[2 * row], in.statistics[2 * row + 1]);
+    result[1] = result[0] * ((load<L>(in.x, row, col) - L(in.statistics[2 * row])) * L(in.statistics[2 * row + 1]));
   }
   BERTH_KERNEL void finish(int64_t col, const float (&sums)[kSums]) const {
     if (dbeta.buffer.data != nullptr) store(dbeta, 0, col, sums[0], accumulate_beta);
@@ -88,16 +97,20 @@ struct LayerNormDataGradient : RowKernel {
   Matrix dx;
   bool accumulate = false;
 
+  std::array<Matrix, 2> fetched() const { return {in.x, dy}; }
+
   template <class ThreadGroup>
-  BERTH_KERNEL void run(int64_t row, const ThreadGroup& thread_group) const {
+  BERTH_KERNEL void run(int64_t row, const ThreadGroup& group) const {
+    const auto x = row_of(group, in.x, row);
+    const auto gradient = row_of(group, dy, row);
     const float mean = in.statistics[2 * row];
     const float inverse = in.statistics[2 * row + 1];
-    const auto normal = [&]<class L>(L /*lane*/, int64_t col) { return in.normal<L>(row, col, mean, inverse); };
-    const auto dnormal = [&]<class L>(L /*lane*/, int64_t col) { return in.affine.scaled(load<L>(dy, row, col), col); };
-    const auto product = [&](auto lane, int64_t col) { return dnormal(lane, col) * normal(lane, col); };
-    const float offset = sum_over(thread_group, cols, dnormal) / static_cast<float>(cols);
-    const float slope = sum_over(thread_group, cols, product) / static_cast<float>(cols);
-    thread_group.for_each(cols, [&]<class L>(L lane, int64_t col) {
+    const auto normal = kept(group, [&]<class L>(L lane, auto col) { return (x(lane, col) - L(mean)) * L(inverse); });
+    const auto dnormal = kept(group, [&](auto lane, auto col) { return in.affine.scaled(gradient(lane, col), col); });
+    const auto product = [&](auto lane, auto col) { return dnormal(lane, col) * normal(lane, col); };
+    const float offset = in.centers ? sum_over(group, cols, dnormal) / static_cast<float>(cols) : 0;
+    const float slope = sum_over(group, cols, product) / static_cast<float>(cols);
+    group.for_each(cols, [&]<class L>(L lane, auto col) {
       const L value = through_normalization(dnormal(lane, col), normal(lane, col), L(offset), L(slope), L(inverse));
       store(dx, row, col, value, accumulate);
     });

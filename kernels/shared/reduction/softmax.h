@@ -1,14 +1,20 @@
 // Softmax along rows, and cross-entropy.
 #pragma once
 
+#include "kernels/shared/elementwise/approximate.h"
 #include "kernels/shared/kernel.h"
+#include "kernels/shared/rows.h"
 
 namespace berth::kernels {
 
 // For x of at most zero. A lane's own exp may stop short of zero, and what is masked must get no weight at all.
 template <class L>
 BERTH_KERNEL L exp_or_zero(L x) {
+#ifdef __CUDA_ARCH__
+  return approximate_exp(x);
+#else
   return if_greater(L(-87.0F), x, L(0.0F), exp(x));
+#endif
 }
 
 // A row's largest logit, and the sum of exp(logit - largest). A row of minus infinity has zero for both.
@@ -22,8 +28,8 @@ BERTH_KERNEL Partition partition(const ThreadGroup& group, int64_t cols, const L
   const auto larger = [](auto a, auto b) { return max(a, b); };
   const float found = group.fold(cols, -INFINITY, larger, logit);
   const float largest = found == -INFINITY ? 0 : found;
-  return {largest, sum_over(group, cols,
-                            [&]<class L>(L lane, int64_t col) { return exp_or_zero(logit(lane, col) - L(largest)); })};
+  return {largest,
+          sum_over(group, cols, [&]<class L>(L lane, auto col) { return exp_or_zero(logit(lane, col) - L(largest)); })};
 }
 
 // Of x * scale. `y` may be `x` itself.
@@ -38,20 +44,23 @@ struct Softmax : RowKernel {
   int64_t causal_rows = 0;
   int64_t first_visible = 0;
 
+  std::array<Matrix, 1> fetched() const { return {x}; }
+
   template <class ThreadGroup>
   BERTH_KERNEL void run(int64_t row, const ThreadGroup& group) const {
     const int64_t visible = causal_rows > 0 ? first_visible + row % causal_rows : cols;
-    const auto logit = [&]<class L>(L /*lane*/, int64_t col) {
-      const L value = load<L>(x, row, col) * L(scale);
+    const auto given = row_of(group, x, row);
+    const auto logit = kept(group, [&]<class L>(L lane, auto col) {
+      const L value = given(lane, col) * L(scale);
       if (col + kWidth<L> <= visible) return value;
       return if_greater(L(static_cast<float>(visible)), count_from<L>(col), value, L(-INFINITY));
-    };
+    });
     // Rounding up leaves whole lanes.
     const int64_t reach = (visible + 31) / 32 * 32;
     const Partition sums = partition(group, reach < cols ? reach : cols, logit);
     const float inverse = sums.total == 0 && zero_if_all_masked ? 0 : 1 / sums.total;
     const float log_total = logarithm ? log(sums.total) : 0;
-    group.for_each(cols, [&]<class L>(L lane, int64_t col) {
+    group.for_each(cols, [&]<class L>(L lane, auto col) {
       L value(0.0F);
       if (col < visible) {
         const L shifted = logit(lane, col) - L(sums.largest);
@@ -71,15 +80,18 @@ struct SoftmaxGradient : RowKernel {
   float scale = 1;
   bool accumulate = false;
 
+  std::array<Matrix, 2> fetched() const { return {y, dy}; }
+
   template <class ThreadGroup>
   BERTH_KERNEL void run(int64_t row, const ThreadGroup& group) const {
-    const float total = sum_over(group, cols, [&]<class L>(L /*lane*/, int64_t col) {
-      const L gradient = load<L>(dy, row, col);
-      return logarithm ? gradient : gradient * load<L>(y, row, col);
+    const auto results = row_of(group, y, row);
+    const auto gradients = row_of(group, dy, row);
+    const float total = sum_over(group, cols, [&](auto lane, auto col) {
+      return logarithm ? gradients(lane, col) : gradients(lane, col) * results(lane, col);
     });
-    group.for_each(cols, [&]<class L>(L /*lane*/, int64_t col) {
-      const L result = load<L>(y, row, col);
-      const L gradient = load<L>(dy, row, col);
+    group.for_each(cols, [&]<class L>(L lane, auto col) {
+      const L result = results(lane, col);
+      const L gradient = gradients(lane, col);
       const L value = logarithm ? gradient - exp_or_zero(result) * L(total) : result * (gradient - L(total));
       store(dx, row, col, value * L(scale), accumulate);
     });

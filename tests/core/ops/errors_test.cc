@@ -142,6 +142,8 @@ TEST_F(OpErrors, Indices) {
 TEST_F(OpErrors, LayersAndLosses) {
   EXPECT_REFUSED(softmax(matrix_, 2), "softmax: ", "axis 2");
   EXPECT_REFUSED(attention(matrix_, matrix_, zeros({3, 3})), "attention: ", "[2, 3]", "[3, 3]");
+  EXPECT_REFUSED(attention(matrix_, matrix_, matrix_, {.offset = 1}), "attention: ", "offset is 1", "causal");
+  EXPECT_REFUSED(attention(zeros({1, 3, 2, 2}), zeros({1, 2, 2, 2}), zeros({1, 2, 2, 2})), "attention: ", "divide");
   EXPECT_REFUSED(attention(matrix_, matrix_, matrix_, {.mask = matrix_}), "attention: ", "mask", "[2, 2]");
   EXPECT_REFUSED(attention(matrix_, matrix_, matrix_, {.dropout = 0.5F}), "attention: ", "random state", "undefined");
   EXPECT_REFUSED(dropout(matrix_, 2, make_random_state(0)), "dropout: ", "probability is 2");

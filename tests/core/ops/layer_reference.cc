@@ -170,14 +170,14 @@ Array softmax(const Array& x, int axis) {
   return map(log_softmax(x, axis), [](double value) { return std::exp(value); });
 }
 
-Array attention_weights(const Array& q, const Array& k, const Array& added, double scale, bool causal) {
+Array attention_weights(const Array& q, const Array& k, const Array& added, double scale, bool causal, int64_t offset) {
   Shape order;
   for (int axis = 0; axis < k.shape.rank(); ++axis) order.push_back(axis);
   std::swap(order[-1], order[-2]);
   Array scores = add(multiply(batched_matmul(q, permute(k, order)), filled({}, scale)), added);
   const int64_t keys = scores.shape[-1];
   for (int64_t i = 0; causal && i < scores.size(); ++i) {
-    if (i % keys > i / keys % scores.shape[-2]) scores[i] = -HUGE_VAL;
+    if (i % keys > offset + i / keys % scores.shape[-2]) scores[i] = -HUGE_VAL;
   }
   return map(softmax(scores, -1), [](double weight) { return std::isnan(weight) ? 0 : weight; });
 }

@@ -30,7 +30,7 @@ Array index_select(const Array& x, int axis, const Array& indices);
 Array log_softmax(const Array& x, int axis);
 Array softmax(const Array& x, int axis);
 // Before dropout. `added` broadcasts to the scores.
-Array attention_weights(const Array& q, const Array& k, const Array& added, double scale, bool causal);
+Array attention_weights(const Array& q, const Array& k, const Array& added, double scale, bool causal, int64_t offset);
 // Without gamma and beta. Layer norm is this with one group, on [rows, 1, width].
 Array group_norm(const Array& x, int64_t groups, double epsilon);
 

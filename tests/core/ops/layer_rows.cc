@@ -34,9 +34,9 @@ void add_softmax_rows(std::vector<Row>& rows) {
   Input masked = {.shape = {4, 59}, .differentiable = false, .values = noise(0, 4 * 59, -3, 3)};
   for (size_t i = 0; i < 4 * 59; ++i)
     masked.values[i] = i % 3 == 0 || i < 59 ? -INFINITY : i == 70 ? NAN : masked.values[i];
-  const std::pair<Input, int> cases[] = {
-      {in({3, 59}, -3, 3), -1}, {in({2, 5, 7}, -3, 3), 1}, {in({300, 3}, -3, 3), 1},  {in({2, 4200}, -3, 3), 1},
-      {in({0, 3}), 1},          {in({3, 0}), 1},           {in({3, 19}, 95, 100), 1}, {masked, 1}};
+  const std::pair<Input, int> cases[] = {{in({3, 59}, -3, 3), -1},  {in({2, 5, 7}, -3, 3), 1}, {in({300, 3}, -3, 3), 1},
+                                         {in({2, 4200}, -3, 3), 1}, {in({5, 104}, -3, 3), 1},  {in({0, 3}), 1},
+                                         {in({3, 0}), 1},           {in({3, 19}, 95, 100), 1}, {masked, 1}};
   for (const auto& each : cases) {
     const std::string name = fmt::format("softmax {} on axis {}", to_string(each.first.shape), each.second);
     const int axis = each.second;
@@ -56,10 +56,21 @@ void add_softmax_rows(std::vector<Row>& rows) {
   }
 }
 
+Array repeat_heads(const Array& x, int64_t times) {
+  if (times == 1) return x;
+  Shape shape = x.shape;
+  shape[-3] *= times;
+  Array result(shape);
+  const int64_t head = shape[-2] * shape[-1];
+  for (int64_t i = 0; i < result.size(); ++i) result[i] = x[i / head / times * head + i % head];
+  return result;
+}
+
 Row attention_row(const std::string& name, const Shape& q, int64_t keys, const AttentionOptions& options,
-                  const std::optional<Input>& mask = std::nullopt) {
+                  const std::optional<Input>& mask = std::nullopt, int64_t group = 1) {
   Shape k = q;
   k[-2] = keys;
+  if (group > 1) k[-3] /= group;
   Shape v = k;
   v[-1] = 9;
   std::vector<Input> inputs = {in(q, -1, 1), in(k, -1, 1), in(v)};
@@ -75,9 +86,10 @@ Row attention_row(const std::string& name, const Shape& q, int64_t keys, const A
     if (mask && mask->dtype == DType::kUInt8)
       added = math::map(added, [](double allowed) { return std::log(allowed); });
     Array weights =
-        math::attention_weights(x[0], x[1], added, options.scale.value_or(1 / std::sqrt(q[-1])), options.causal);
+        math::attention_weights(x[0], repeat_heads(x[1], group), added, options.scale.value_or(1 / std::sqrt(q[-1])),
+                                options.causal, options.offset);
     if (options.dropout > 0) weights = times(weights, dropout_factors(weights.shape, options.dropout));
-    return math::batched_matmul(weights, x[2]);
+    return math::batched_matmul(weights, repeat_heads(x[2], group));
   };
   return {"attention " + name, inputs, call, reference, {.depth = 2}};
 }
@@ -88,12 +100,29 @@ void add_attention_rows(std::vector<Row>& rows) {
               {attention_row("plain", heads, 11, {}), attention_row("causal", heads, 11, {.causal = true}),
                attention_row("causal with few keys", {7, 4}, 3, {.causal = true, .scale = 2}),
                attention_row("causal in blocks", {2, 131, 6}, 133, {.causal = true}),
+               attention_row("after a cache", heads, 11, {.causal = true, .offset = 6}),
+               attention_row("after a cache in blocks", {1, 1, 67, 5}, 140, {.causal = true, .offset = 70}),
+               attention_row("grouped", {2, 4, 5, 8}, 11, {}, {}, 2),
+               attention_row("grouped, of one query", {2, 6, 1, 8}, 11, {.causal = true, .offset = 10}, {}, 3),
+               attention_row("grouped and causal", {2, 2, 17, 4}, 19, {.causal = true, .offset = 2}, {}, 2),
+               attention_row("grouped and biased", {2, 1, 4, 5, 8}, 3, {}, in({4, 5, 3}, -2, 2), 2),
+               attention_row("with a negative scale", heads, 11, {.scale = -0.5F}),
                // Some queries are left with no key.
                attention_row("masked", heads, 3, {}, fixed({2, 1, 5, 3}, 0, 1.7, DType::kUInt8)),
                attention_row("biased", heads, 11, {}, in({3, 5, 11}, -2, 2)),
                attention_row("biased and causal", {2, 5, 8}, 5, {.causal = true}, parameter({5})),
                attention_row("with dropout", heads, 11, {.dropout = 0.3F}), attention_row("without keys", heads, 0, {}),
                attention_row("without queries", {2, 0, 8}, 3, {})});
+}
+
+// Divides each run of `width` values by the root of its mean square.
+Array over_rms(Array x, int64_t width, double epsilon) {
+  for (int64_t first = 0; first < x.size(); first += width) {
+    double squares = 0;
+    for (int64_t i = first; i < first + width; ++i) squares += x[i] * x[i];
+    for (int64_t i = first; i < first + width; ++i) x[i] /= std::sqrt(squares / static_cast<double>(width) + epsilon);
+  }
+  return x;
 }
 
 void add_norm_rows(std::vector<Row>& rows) {
@@ -109,10 +138,15 @@ void add_norm_rows(std::vector<Row>& rows) {
                            {{300, 5}, {5}},
                            {{2, 3, 19}, {3, 19}},
                            {{0, 7}, {7}},
+                           {{5, 104}, {104}},
                            {{2, 4200}, {4200}}}) {
     rows.push_back({"layer_norm " + to_string(each.first) + " " + to_string(each.second),
                     affine_inputs(in(each.first), each.second), CALL(layer_norm(x[0], x[1], x[2], kEpsilon)),
                     MATH(scaled(by_rows(x[0], each.second.numel()), x))});
+    rows.push_back({"rms_norm " + to_string(each.first) + " " + to_string(each.second),
+                    {in(each.first), parameter(each.second, 0.5, 3)},
+                    CALL(rms_norm(x[0], x[1], kEpsilon)),
+                    MATH(times(over_rms(x[0], each.second.numel(), kEpsilon), x[1]))});
   }
   for (const auto& each :
        {std::pair{Shape{2, 3, 5, 42}, 6}, {{3, 19}, 1}, {{2, 9, 8, 5}, 5}, {{0, 3, 4}, 2}, {{2, 23, 21, 16}, 2}}) {

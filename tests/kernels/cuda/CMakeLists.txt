@@ -11,6 +11,7 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 berth_test(cuda SOURCES ${sources} LIBRARIES berth_cuda_emulation berth::detect)
 add_dependencies(cuda_test cuda_discover)
 
+add_subdirectory(attention)
 add_subdirectory(fake)
 add_subdirectory(fused)
 

@@ -104,6 +104,7 @@ struct PlainLibraries final : HostExecutor {
   using HostExecutor::run;
   void run(const Gemm& call, std::span<std::byte> /*workspace*/) override { evaluate(call); }
   void run(const PackedConv& call, std::span<std::byte> /*workspace*/) override { evaluate(call); }
+  void run(const AttentionCall& /*call*/, std::span<std::byte> /*workspace*/) override { FAIL(); }
 };
 
 // Returns the steps that it ran, which are none for a direct convolution.

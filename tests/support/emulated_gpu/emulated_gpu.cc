@@ -12,6 +12,7 @@
 #include "kernels/cuda/fused/selector.h"
 #include "kernels/cuda/kernels/entry_points.h"
 #include "kernels/cuda/scratch.h"
+#include "kernels/shared/elementwise/activations.h"
 #include "kernels/shared/kernel.h"
 #include "runtime/launch.h"
 #include "tests/support/emulated_gpu/h100.h"
@@ -20,7 +21,33 @@
 namespace berth::kernels::cuda {
 namespace {
 
+void stand_in(const Gemm& gemm);
+
+// As in cuBLASLt, the epilogue takes the sums before they are rounded.
+void stand_in_with_epilogue(const Gemm& gemm) {
+  const GemmOperand& c = gemm.c;
+  std::vector<float> sums(c.rows * c.cols);
+  stand_in(Gemm{gemm.a, gemm.b, {{sums.data()}, c.rows, c.cols, c.rows}});
+  for (int64_t i = 0; i < std::ssize(sums); ++i) {
+    const int64_t at = i / c.rows * c.leading + i % c.rows;
+    float value = sums[i];
+    if (gemm.has_bias) value += load<float>(Buffer{const_cast<void*>(gemm.bias), c.buffer.dtype}, i % c.rows);
+    if (gemm.keeps_input) kernels::store(Buffer{gemm.before_epilogue, c.buffer.dtype}, at, value);
+    if (gemm.epilogue != Epilogue::kNone)
+      value = gemm.epilogue == Epilogue::kRelu ? Relu::value(value) : TanhGelu::value(value);
+    kernels::store(c.buffer, at, value);
+  }
+}
+
+// It drops other weights than the CPU does, as cuDNN would, and knows the stream only by the offset in memory.
+void stand_in(const AttentionCall& call) {
+  AttentionBackward operands = call.operands;
+  if (operands.forward.dropout > 0) operands.forward.stream = ~*static_cast<const uint32_t*>(call.random_offset);
+  call.is_backward ? runtime::launch(Device("cpu"), operands) : runtime::launch(Device("cpu"), operands.forward);
+}
+
 void stand_in(const Gemm& gemm) {
+  if (gemm.has_bias || gemm.epilogue != Epilogue::kNone) return stand_in_with_epilogue(gemm);
   for (const GemmOperand& operand : {gemm.a, gemm.b, gemm.c}) ASSERT_GE(operand.leading, operand.rows);
   for (int64_t i = 0; i < gemm.calls * gemm.batch; ++i) {
     const auto transpose = [&](const GemmOperand& operand) {
@@ -53,6 +80,10 @@ class StandInLibraries final : public HostExecutor {
   using HostExecutor::run;
   void run(const Gemm& call, std::span<std::byte> /*workspace*/) override { stand_in(call); }
   void run(const PackedConv& call, std::span<std::byte> /*workspace*/) override { stand_in(call); }
+  void run(const AttentionCall& call, std::span<std::byte> /*workspace*/) override {
+    stand_in(call);
+    if (options_.after_attention) options_.after_attention(call);
+  }
   void run(const FusedCall& call, std::span<std::byte> scratch) override {
     HostExecutor::run(call, scratch);
     if (options_.after_fused) options_.after_fused(call);
@@ -83,6 +114,9 @@ class Counter final : public Executor {
   void run(const Gemm& /*call*/, std::span<std::byte> /*workspace*/) override { ++counts_.products; }
   void run(const PackedConv& call, std::span<std::byte> /*workspace*/) override {
     ++counts_.convolutions[static_cast<int>(call.direction)];
+  }
+  void run(const AttentionCall& call, std::span<std::byte> /*workspace*/) override {
+    ++(call.is_backward ? counts_.attention_backward : counts_.attention_forward);
   }
 
  private:
@@ -117,7 +151,8 @@ class EmulatedGraph final : public Graph {
 
 class EmulatedBackend final : public Backend {
  public:
-  explicit EmulatedBackend(EmulatedOptions options) : options_(std::move(options)), fusion_(options_.card) {}
+  explicit EmulatedBackend(EmulatedOptions options)
+      : options_(std::move(options)), fusion_(options_.card), attention_(9, options_.fewest_attention_scores) {}
 
   std::unique_ptr<MemorySource> create_memory_source() override { return host_memory_source(); }
   DType fast_dtype() const override { return DType::kBFloat16; }
@@ -144,6 +179,19 @@ class EmulatedBackend final : public Backend {
     StandInLibraries executor(options_);
     fusion_.check(shape, dtype, executor, *this, scratch);
   }
+
+  Support support(const Kernel& kernel) override {
+    const auto* product = kernel.get_if<Matmul>();
+    return product != nullptr ? Support{takes_epilogue(*product)} : attention_.support(kernel);
+  }
+  // cuDNN plans attention only beside a driver, so that has a test program of its own.
+  void check_support(const Kernel& kernel, std::span<std::byte> scratch) override {
+    const std::lock_guard lock(mutex_);
+    StandInLibraries executor(options_);
+    attention_.check(
+        kernel, [](const AttentionCall& /*call*/) {}, executor, *this, scratch);
+  }
+  int64_t block_elements() const override { return kGpuBlockElements; }
 
   std::unique_ptr<Graph> make_graph(std::span<const Command> commands) override {
     return std::make_unique<EmulatedGraph>(*this, commands);
@@ -177,6 +225,7 @@ class EmulatedBackend final : public Backend {
   std::mutex mutex_;
   EmulatedOptions options_;
   FusionSelector fusion_;
+  AttentionSelector attention_;
   PlanCache<ConvPlans> plans_;
   alignas(256) std::byte unused_{};
 };

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kernels/backend.h"
+#include "kernels/cuda/attention/selector.h"
 #include "kernels/cuda/route.h"
 
 namespace berth::kernels::cuda {
@@ -28,8 +29,10 @@ struct LaunchCounts {
   int own = 0;  // Launches of Berth's kernels, the fused ones among them.
   int fused_forward = 0;
   int fused_backward = 0;
-  int products = 0;                   // Calls of cuBLASLt.
-  int convolutions[3] = {};           // Calls of cuDNN, by Direction.
+  int products = 0;           // Calls of cuBLASLt.
+  int convolutions[3] = {};   // Calls of cuDNN, by Direction.
+  int attention_forward = 0;  // Calls of cuDNN.
+  int attention_backward = 0;
   std::map<std::string, int> shared;  // By the name of the arguments' type, such as "NormApply".
 };
 
@@ -40,6 +43,9 @@ struct EmulatedOptions {
   LaunchCounts* counts = nullptr;
   // Is called after each fused kernel, and can stand for a fault in it.
   std::function<void(const FusedCall&)> after_fused;
+  // The same for each call of the fused attention, whose smallest problem can also be set.
+  std::function<void(const AttentionCall&)> after_attention;
+  int64_t fewest_attention_scores = AttentionSelector::kFewestScores;
 };
 
 // It has one device.

@@ -34,14 +34,16 @@ inline const DnnDescriptor& described_h100() {
   return card;
 }
 
+inline void name_h100(DnnDescriptor& descriptor, cudnnBackendDescriptorType_t type) {
+  if (type == CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR) {
+    descriptor.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, described_h100());
+  } else if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
+    descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, described_h100());
+  }
+}
+
 inline ConvPlans plan_for_h100(const PackedConv& conv, bool deterministic = true) {
-  return ConvPlans(conv, deterministic, [](DnnDescriptor& descriptor, cudnnBackendDescriptorType_t type) {
-    if (type == CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR) {
-      descriptor.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, described_h100());
-    } else if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
-      descriptor.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, described_h100());
-    }
-  });
+  return {conv, deterministic, name_h100};
 }
 
 // The candidate that runs untuned in `workspace`, whose plan this builds.

@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "kernels/cuda/kernels/direct_conv.h"
+#include "kernels/cuda/kernels/held_rows.h"
+#include "kernels/cuda/kernels/packed.h"
 #include "kernels/cuda/kernels/thread_bodies.h"
 #include "kernels/cuda/route.h"
 #include "tests/support/emulated_gpu/order.h"
@@ -45,6 +47,21 @@ void run_rows(const K& kernel, const Geometry& grid, Order order) {
 }
 
 template <class K>
+void run_held_rows(const K& kernel, Order order) {
+  const Geometry grid = held_row_geometry(kernel);
+  run_grid(grid, order, kRowFloats, [&](const HostThread& thread) {
+    has_only_16_bits(kernel) ? held_row_body<true>(kernel, grid, thread) : held_row_body<false>(kernel, grid, thread);
+  });
+}
+
+template <class K>
+void run_packed(const K& kernel, const Geometry& grid) {
+  with_16_bits(Packed<K>::out(kernel).dtype, [&]<class Layout>(Layout /*layout*/) {
+    run_grid(grid, Order::kAscending, 0, [&](const HostThread& thread) { packed_body<Layout>(kernel, grid, thread); });
+  });
+}
+
+template <class K>
 void run_indexed(const K& kernel, const Geometry& grid) {
   run_grid(grid, Order::kAscending, 0, [&](const HostThread& thread) { indexed_body(kernel, grid, thread); });
 }
@@ -68,6 +85,11 @@ void run_reduce(const K& kernel, const ReduceGeometry& grids, Order order, float
 // Runs any kernel but a tuned one, as a launch would.
 template <class K>
 void run_own(const K& kernel, void* scratch) {
+  if constexpr (CanBePacked<K>) {
+    if (is_packed(kernel)) return run_packed(kernel, packed_geometry(kernel));
+  } else if constexpr (FetchesRows<K>) {
+    if (can_hold_rows(kernel)) return run_held_rows(kernel, Order::kDescending);
+  }
   if constexpr (std::is_base_of_v<ReduceKernel, K>) {
     run_reduce(kernel, reduce_geometry(kernel, K::kSums), Order::kDescending, static_cast<float*>(scratch));
   } else if constexpr (std::is_base_of_v<MapKernel, K>) {

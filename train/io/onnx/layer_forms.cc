@@ -106,8 +106,8 @@ void finish_norm(Converter& c, Value y, const Order& order) {
   c.set_result(y, order);
 }
 
-Value standardize(Graph& g, const Value& x, const Ints& axes, double epsilon) {
-  const Value centred = g.node("Sub", {x, g.node("ReduceMean", {x}, {{"axes", axes}})});
+Value standardize(Graph& g, const Value& x, const Ints& axes, double epsilon, bool centers = true) {
+  const Value centred = centers ? g.node("Sub", {x, g.node("ReduceMean", {x}, {{"axes", axes}})}) : x;
   const Value variance = g.node("ReduceMean", {g.node("Pow", {centred, g.scalar(2)})}, {{"axes", axes}});
   return g.node("Div", {centred, g.node("Sqrt", {g.node("Add", {variance, g.scalar(epsilon)})})});
 }
@@ -116,7 +116,7 @@ void layer_norm(Converter& c) {
   const Order order = c.order(0);
   Ints axes;
   for (int axis = c.has(1) ? -c.info(1).shape.rank() : -1; axis < 0; ++axis) axes.push_back(position_of(order, axis));
-  finish_norm(c, standardize(c.graph(), c.input(0, order), axes, c.number(0)), order);
+  finish_norm(c, standardize(c.graph(), c.input(0, order), axes, c.number(0), c.op().name == "layer_norm"), order);
 }
 
 void group_norm(Converter& c) {
@@ -202,7 +202,7 @@ void linear(Converter& c) {
   c.set_result(c.has(2) ? c.graph().node("Add", {product, c.plain(2)}) : product, plain_order(c.result().shape.rank()));
 }
 
-// The inputs are q, k, v and the mask. The numbers are whether it is causal, and the scale or zero.
+// The inputs are q, k, v and the mask. The numbers are whether it is causal, the scale or zero, and the offset.
 void attention(Converter& c) {
   Graph& g = c.graph();
   const Order order = plain_order(c.result().shape.rank());
@@ -210,7 +210,15 @@ void attention(Converter& c) {
   std::swap(swapped[-1], swapped[-2]);
   const double scale = c.number(1) != 0 ? c.number(1) : 1 / std::sqrt(static_cast<double>(c.info(0).shape[-1]));
   if (c.number(1) == 0 && !c.size(0, -1).is_fixed()) c.refuse("its depth follows a dynamic axis");
-  const Value keys = c.input(1, swapped);
+  // Grouped heads are repeated.
+  const auto for_each_head = [&](const Value& x) {
+    if (order.rank() < 4 || c.info(0).shape[-3] == c.info(1).shape[-3]) return x;
+    if (!c.size(0, -3).is_fixed() || !c.size(1, -3).is_fixed()) c.refuse("its grouped heads follow a dynamic axis");
+    Ints heads(c.info(0).shape[-3]);
+    for (int64_t i = 0; i < std::ssize(heads); ++i) heads[i] = i * c.info(1).shape[-3] / std::ssize(heads);
+    return g.node("Gather", {x, g.ints(heads)}, {{"axis", -3}});
+  };
+  const Value keys = for_each_head(c.input(1, swapped));
   Value scores = g.node("Mul", {g.node("MatMul", {c.plain(0), keys}), g.scalar(scale)});
   if (c.has(3)) {
     scores = is_floating(c.info(3).dtype) ? g.node("Add", {scores, c.plain(3)})
@@ -220,13 +228,15 @@ void attention(Converter& c) {
     const auto positions = [&](int axis) {
       return g.node("Range", {g.scalar(0), g.as_number(g.length(scores, order.rank() + axis)), g.scalar(1)});
     };
-    const Value is_later = g.node("Greater", {positions(-1), g.reshape(positions(-2), {-1, 1})});
+    Value last_seen = g.reshape(positions(-2), {-1, 1});
+    if (c.size_argument(2) != Size{}) last_seen = g.node("Add", {last_seen, g.as_number(c.length(c.size_argument(2)))});
+    const Value is_later = g.node("Greater", {positions(-1), last_seen});
     scores = g.node("Where", {is_later, g.scalar(-INFINITY), scores});
   }
   Value shares = g.node("Softmax", {scores}, {{"axis", -1}});
   // A query that may attend to nothing gives zeros.
   if (c.has(3)) shares = g.node("Where", {g.node("IsNaN", {shares}), g.scalar(0), shares});
-  c.set_result(g.node("MatMul", {shares, c.plain(2)}), order);
+  c.set_result(g.node("MatMul", {shares, for_each_head(c.plain(2))}), order);
 }
 
 }  // namespace
@@ -236,6 +246,7 @@ void add_layer_forms(Forms& forms) {
                 {"conv_transpose2d", conv_transpose2d},
                 {"batch_norm", batch_norm},
                 {"layer_norm", layer_norm},
+                {"rms_norm", layer_norm},
                 {"group_norm", group_norm},
                 {"max_pool2d", max_pool2d},
                 {"avg_pool2d", avg_pool2d},

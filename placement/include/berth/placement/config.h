@@ -20,6 +20,9 @@ struct GpuOptions {
   // Whether a training step times the libraries' kernels for each new shape, and caches the winners on disk. By default
   // it does so only in a long run (see RunLength), on a card that no other process uses.
   std::optional<bool> tune;
+  // Off by default. On lets float32 products and convolutions use the tensor cores, from Ampere on. Those keep 10 bits
+  // of each operand's mantissa, and add in float32.
+  std::optional<bool> allow_tf32;
 };
 
 // The same for the memory of tensors and scratch on the CPU. Turning growth off needs a fraction or a limit.

@@ -28,13 +28,6 @@ LaunchCounts launches_of_a_step(std::string_view device, const char* architectur
   return launches;
 }
 
-// The libraries add memsets and reductions of their own. In the trace of an unfused step on an H100, 72 calls of
-// cuBLASLt were 86 kernels, and the 38 calls of cuDNN in each direction were 43, 54 and 97.
-double kernels_of(const LaunchCounts& counts) {
-  const auto [forward, data, weights] = counts.convolutions;
-  return counts.own + counts.products * 86.0 / 72 + (forward * 43.0 + data * 54.0 + weights * 97.0) / 38;
-}
-
 TEST_F(OnAnH100, AYoloV8nStepHasAtMost350Kernels) {
   const LaunchCounts counts = launches_of_a_step("fused:0", "yolov8n", 16, 640);
   const auto [forward, data, weights] = counts.convolutions;

@@ -27,6 +27,16 @@ inline Device find_device(std::string_view name) {
   return Device(name);
 }
 
+// The libraries add memsets and reductions of their own. In the trace of an unfused YOLOv8n step on an H100, 72 calls
+// of cuBLASLt were 86 kernels, and the 38 calls of cuDNN in each direction were 43, 54 and 97. No trace has an
+// attention. It counts as a memset and a kernel, and its gradient also as the sums of dy * y and the product that gives
+// dq.
+inline double kernels_of(const LaunchCounts& counts) {
+  const auto [forward, data, weights] = counts.convolutions;
+  return counts.own + counts.products * 86.0 / 72 + (forward * 43.0 + data * 54.0 + weights * 97.0) / 38 +
+         counts.attention_forward * 2 + counts.attention_backward * 4;
+}
+
 // A fused kernel that fails its check only warns, so these tests fail on any warning.
 class EmulatedTest : public testing::Test {
  protected:

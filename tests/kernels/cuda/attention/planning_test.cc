@@ -1,0 +1,109 @@
+// cuDNN plans and compiles the fused attention for a described H100. That shows that it recognises each graph, and the
+// workspace. It shows neither speed nor results.
+#include <gtest/gtest.h>
+
+#include "kernels/cuda/attention/plan.h"
+#include "tests/support/emulated_gpu/h100.h"
+
+namespace berth::kernels::cuda {
+namespace {
+
+float log_sum = 0;
+
+// The queries, keys and values are slices of one projection, as in MultiheadAttention.
+AttentionCall call_for(const AttentionShape& shape, bool is_backward, float dropout = 0,
+                       DType dtype = DType::kBFloat16) {
+  const int64_t width = (shape.heads + shape.key_heads) * shape.depth + shape.key_heads * shape.value_depth;
+  const auto heads = [&](int64_t tokens, int64_t depth, int64_t step) {
+    return Heads{{nullptr, dtype}, tokens * step, depth, step};
+  };
+  const Heads y = heads(shape.queries, shape.value_depth, shape.heads * shape.value_depth);
+  return {{{shape, heads(shape.queries, shape.depth, width), heads(shape.keys, shape.depth, width),
+            heads(shape.keys, shape.value_depth, width), y, &log_sum, 1, dropout},
+           y,
+           heads(shape.queries, shape.depth, shape.heads * shape.depth),
+           heads(shape.keys, shape.depth, shape.key_heads * shape.depth),
+           heads(shape.keys, shape.value_depth, shape.key_heads * shape.value_depth)},
+          is_backward};
+}
+
+// What one launch takes of GPT-2 small at batch 16.
+constexpr AttentionShape kGpt{8, 12, 12, 1024, 1024, 64, 64, true};
+
+class AttentionOnAnH100 : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!cudnn_plans()) GTEST_SKIP() << kCudnnNeedsDriver;
+  }
+};
+
+TEST_F(AttentionOnAnH100, PlansBothPassesOfAGpt) {
+  for (const bool is_backward : {false, true}) {
+    const AttentionCall call = call_for(kGpt, is_backward);
+    AttentionPlan plan(call, name_h100);
+    const size_t announced = plan.workspace();
+    ASSERT_NO_THROW(plan.get());
+    EXPECT_EQ(plan.workspace(), announced);
+    EXPECT_LE(announced, is_backward ? workspace_cap(call) : 4096);
+    // It is the deterministic form, which keeps the scores' gradients.
+    EXPECT_EQ(announced >= size_t{8} * 12 * 1024 * 1024 * 2, is_backward);
+  }
+}
+
+TEST_F(AttentionOnAnH100, AGradientThatNeedNotRepeatKeepsNoScores) {
+  AttentionCall call = call_for(kGpt, true);
+  call.is_deterministic = false;
+  AttentionPlan plan(call, name_h100);
+  ASSERT_NO_THROW(plan.get());
+  EXPECT_LE(plan.workspace(), 4096U);
+}
+
+TEST_F(AttentionOnAnH100, PlansDropoutGroupedHeadsUnequalDepthsAndAnOffset) {
+  for (const bool is_backward : {false, true}) {
+    for (const AttentionCall& call : {call_for({2, 8, 2, 139, 157, 32, 64}, is_backward, 0.1F, DType::kFloat16),
+                                      call_for({1, 4, 1, 139, 157, 192, 128, true, 18}, is_backward)}) {
+      EXPECT_NO_THROW(AttentionPlan(call, name_h100).get());
+    }
+  }
+}
+
+TEST_F(AttentionOnAnH100, InferenceSharesItsKernelsAmongLengths) {
+  const auto kernels = std::make_shared<KernelCache>();
+  std::vector<std::clock_t> times;
+  for (const int64_t length : {1024, 1000}) {
+    AttentionCall call = call_for({8, 12, 12, length, length, 64, 64, true}, false);
+    call.operands.forward.log_sums = nullptr;
+    AttentionPlan plan(call, name_h100, kernels);
+    const std::clock_t start = std::clock();
+    ASSERT_NO_THROW(plan.get());
+    times.push_back(std::clock() - start);
+  }
+  EXPECT_LT(times[1] * 5, times[0]);
+}
+
+TEST_F(AttentionOnAnH100, ADepthThatCudnnLacksIsAnError) {
+  EXPECT_THROW(AttentionPlan(call_for({2, 2, 2, 64, 64, 20, 20}, false), name_h100).get(), DeviceError);
+}
+
+TEST_F(AttentionOnAnH100, TakesTheAddressesOfACall) {
+  alignas(16) static std::byte memory[16];
+  AttentionCall call = call_for(kGpt, true, 0.1F);
+  AttentionBackward& all = call.operands;
+  for (Heads* x :
+       {&all.forward.q, &all.forward.k, &all.forward.v, &all.forward.y, &all.dy, &all.dq, &all.dk, &all.dv}) {
+    x->buffer.data = memory;
+  }
+  call.random_offset = memory;
+  call.products = reinterpret_cast<float*>(memory);
+  all.forward.key = reinterpret_cast<uint64_t*>(memory);
+  std::vector<void*> addresses;
+  AttentionGraph(call, name_h100, false).bind(call, memory, [&](const DnnDescriptor& pack) {
+    addresses = pack.read<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, 32);
+  });
+  // Eight tensors, the log sums, the products, the seed and offset, the scale, two factors of dropout and the mask's.
+  EXPECT_EQ(addresses.size(), 16U);
+  EXPECT_EQ(std::count(addresses.begin(), addresses.end(), nullptr), 0);
+}
+
+}  // namespace
+}  // namespace berth::kernels::cuda
