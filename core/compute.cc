@@ -3,6 +3,7 @@
 #include <bit>
 #include <utility>
 
+#include "core/ops/integers.h"
 #include "runtime/launch.h"
 
 namespace berth {
@@ -75,7 +76,25 @@ Tensor as_bits(const Tensor& x) {
   return relabelled;
 }
 
+Tensor halves(const Tensor& x, bool high) {
+  static_assert(std::endian::native == std::endian::little);
+  will_use(x, Need::kAddress);
+  Tensor view = internal_view(x);
+  TensorImpl& impl = view.impl();
+  impl.dtype = DType::kInt32;
+  impl.offset = 2 * impl.offset + (high ? 1 : 0);
+  for (int axis = 0; axis < x.rank(); ++axis) impl.strides[axis] *= 2;
+  return view;
+}
+
 void copy(const Target& out, const Tensor& from) {
+  const DType to = out.tensor.dtype();
+  if (to == DType::kBool && from.dtype() != DType::kBool) {
+    return compute(out, kernels::Logical(), from, from);
+  }
+  if ((to == DType::kInt64 || from.dtype() == DType::kInt64) && !is_floating(to) && !is_floating(from.dtype())) {
+    return compute_integers(out.tensor, {.kind = kernels::IntegerOp::kCopy}, {&from});
+  }
   if (from.dtype() == DType::kInt32 && out.tensor.dtype() == DType::kInt32) {
     return compute(as_bits(out.tensor), kernels::Copy{}, as_bits(from));
   }
@@ -83,9 +102,16 @@ void copy(const Target& out, const Tensor& from) {
 }
 
 void fill(const Tensor& out, double value) {
+  if (out.dtype() == DType::kBool) value = value != 0 ? 1 : 0;
+  if (out.dtype() == DType::kInt64 && std::abs(value) < 0x1p63) return fill_integer(out, static_cast<int64_t>(value));
   const bool fits_int32 = out.dtype() == DType::kInt32 && value >= INT32_MIN && value <= INT32_MAX;
   if (!fits_int32) return compute(out, kernels::Fill{static_cast<float>(value)});
   compute(as_bits(out), kernels::Fill{std::bit_cast<float>(static_cast<int32_t>(value))});
+}
+
+void fill_integer(const Tensor& out, int64_t value) {
+  if (out.dtype() != DType::kInt64) return fill(out, static_cast<double>(value));
+  compute_integers(out, {.kind = kernels::IntegerOp::kFill, .value = value}, {});
 }
 
 void clear(const Target& out) {

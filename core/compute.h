@@ -37,13 +37,17 @@ void compute(const Target& out, F function, const Inputs&... inputs) {
 
 // An int32 tensor labelled float32, which kernels then carry without rounding. Any other is given back.
 Tensor as_bits(const Tensor& x);
+// The low or the high halves of an int64 tensor's elements, as an int32 view.
+Tensor halves(const Tensor& x, bool high);
 // Broadcasts and converts. Both are on one device, and do not overlap.
 void copy(const Target& out, const Tensor& from);
-// Keeps every digit of an int32.
+// These keep every digit that the dtype can hold.
 void fill(const Tensor& out, double value);
+void fill_integer(const Tensor& out, int64_t value);
 // Does nothing to a target that accumulates, and so makes any target ready to.
 void clear(const Target& out);
 
+// Unlike Tensor::clone(), it is not recorded.
 Tensor clone(const Tensor& x);
 // These copy only if they must.
 Tensor as_packed(const Tensor& x);

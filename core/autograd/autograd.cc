@@ -136,7 +136,7 @@ void Gradients::leave_unfinished(size_t input, std::shared_ptr<const UnfinishedG
   pass_.queue.at(node_.inputs[input]->sequence).unfinished = std::move(rest);
 }
 
-void run_backward(const Tensor& root, const Tensor& seed) {
+void run_backward(const Tensor& root, const Tensor& seed, bool retain_graph) {
   const NoGradScope no_grad;
   const kernels::TrainingScope training;
   Gradients::Pass pass;
@@ -153,11 +153,12 @@ void run_backward(const Tensor& root, const Tensor& seed) {
   while (!queue.empty()) {
     const Gradients::Waiting next = std::move(queue.extract(std::prev(queue.end())).mapped());
     Node& node = *next.node;
-    const BackwardFunction backward = std::exchange(node.backward, nullptr);
+    const BackwardFunction freed = retain_graph ? nullptr : std::exchange(node.backward, nullptr);
+    const BackwardFunction& backward = retain_graph ? node.backward : freed;
     if (!backward) {
       throw InvalidArgument(
           fmt::format("backward: an earlier backward() went through this {} and freed what it had saved; run the "
-                      "forward pass again",
+                      "forward pass again, or give that call retain_graph",
                       node.op));
     }
     const OpLabel op(node.op);
@@ -165,7 +166,7 @@ void run_backward(const Tensor& root, const Tensor& seed) {
     const PlacedOp placed({node.op, node.op_type}, node.device, Pass::kGradient);
     Gradients inputs(node, pass, next.unfinished.get());
     backward(next.gradient, inputs);
-    node.inputs.clear();
+    if (!retain_graph) node.inputs.clear();
     // Any longer, and it would only hold memory and keep the watches waiting.
     constexpr int kMaxNodesBeside = 8;
     if (++pass.nodes_since_aside > kMaxNodesBeside || queue.empty()) pass.aside.reset();

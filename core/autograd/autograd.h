@@ -20,7 +20,8 @@ namespace berth {
 class Gradients;
 struct UnfinishedGradient;
 
-// Takes the gradient of an op's result, which is now its own.
+// Takes the gradient of an op's result, which is now its own. If the graph is retained it runs again, so it must not
+// change what it has saved.
 using BackwardFunction = std::function<void(const Tensor& dy, Gradients& inputs)>;
 
 struct Node {
@@ -46,7 +47,7 @@ struct Node {
   std::string_view op_type;
   std::string layer;
   std::vector<std::shared_ptr<Node>> inputs;  // Null for those that need no gradient.
-  BackwardFunction backward;                  // Empty once it has run.
+  BackwardFunction backward;                  // Empty once it has run, unless the graph was retained.
   Tensor grad;                                // A leaf's; always packed.
   bool is_paused = false;                     // A leaf that no longer requires a gradient.
   // A parameter, named by `layer`, of a module that nobody has claimed: see Module.
@@ -130,6 +131,6 @@ class Gradients {
 };
 
 bool grad_enabled();
-void run_backward(const Tensor& root, const Tensor& seed);
+void run_backward(const Tensor& root, const Tensor& seed, bool retain_graph);
 
 }  // namespace berth

@@ -27,6 +27,9 @@ std::string_view explain(Undifferentiable cause) {
     case Undifferentiable::kInitialValue:
       return "a tensor that add_parameter() has copied, and which is not itself trained. Use the value of "
              "add_parameter()'s result, or detach() the tensor if it is meant as a constant";
+    case Undifferentiable::kStaleView:
+      return "a tensor that was changed through another view of its memory, and autograd follows such a write only for "
+             "the tensor that is written. Assign to the whole tensor, as in x[{i, j}] = y, and take views afterwards";
     default:
       return "a buffer that an op wrote through `into`, which lacks that op's gradient. Use the op's result, or "
              "concat() of the results";

@@ -1,10 +1,12 @@
 // The elementwise ops of two or three operands.
-#include <bit>
-
 #include "berth/core/ops/elementwise.h"
+#include "berth/core/ops/layout.h"
 #include "berth/core/ops/precision.h"
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
+#include "core/ops/integers.h"
+#include "core/ops/operand.h"
+#include "kernels/shared/elementwise/math.h"
 
 namespace berth {
 namespace {
@@ -17,15 +19,15 @@ const Tensor& first_tensor(const Operand& a, const Operand& b) {
   return a.tensor != nullptr ? *a.tensor : b.tensor != nullptr ? *b.tensor : none;
 }
 
-// A number becomes an int32 or float32 scalar.
+// A number becomes an int32, int64 or float32 scalar.
 Tensor operand_input(const Op& op, const Operand& operand, std::string_view role) {
   if (operand.tensor != nullptr) return op.input(*operand.tensor, role);
-  if (!operand.is_integer || operand.number < INT32_MIN || operand.number > INT32_MAX) {
-    return scalar(op.device(), static_cast<float>(operand.number));
-  }
-  Tensor integer = scalar(op.device(), std::bit_cast<float>(static_cast<int32_t>(operand.number)));
-  integer.impl().dtype = DType::kInt32;
-  return integer;
+  const DType integer = std::in_range<int32_t>(operand.integer) ? DType::kInt32 : DType::kInt64;
+  return scalar_of(op.device(), operand, is_exact_integer(operand) ? integer : DType::kFloat32);
+}
+
+DType mask_dtype(const Tensor& a, const Tensor& b) {
+  return a.dtype() == DType::kBool && b.dtype() == DType::kBool ? DType::kBool : DType::kUInt8;
 }
 
 Tensor as_tensor(const Operand& operand) {
@@ -51,7 +53,7 @@ struct Pair {
     } else if (yields(left, a, b) || (a.dtype() == b.dtype() && is_floating(a.dtype()))) {
       dtype = b.dtype();
     } else if (!is_floating(a.dtype()) && !is_floating(b.dtype())) {
-      dtype = DType::kInt32;
+      dtype = a.dtype() == DType::kInt64 || b.dtype() == DType::kInt64 ? DType::kInt64 : DType::kInt32;
     } else if (shape.rank() == 0 && (a.dtype() == DType::kFloat32 || b.dtype() == DType::kFloat32)) {
       dtype = DType::kFloat32;
     }
@@ -114,8 +116,10 @@ Tensor arithmetic(OpName name, Operator kind, const Operand& left, const Operand
   const Op op(name, first_tensor(left, right));
   const Pair in(op, left, right);
   const DType dtype = in.result_dtype(op);
-  Tensor y = op.output(in.shape, dtype == DType::kInt32 && kind == Operator::kDivide ? DType::kFloat32 : dtype);
-  if (y.dtype() == DType::kInt32) {
+  Tensor y = op.output(in.shape, !is_floating(dtype) && kind == Operator::kDivide ? DType::kFloat32 : dtype);
+  if (y.dtype() == DType::kInt64) {
+    compute_integers(y, {.kind = kernels::IntegerOp::kArithmetic, .op = kind}, {&in.a, &in.b});
+  } else if (y.dtype() == DType::kInt32) {
     compute(as_bits(y), kernels::IntegerArithmetic{kind}, as_bits(converted(in.a, dtype)),
             as_bits(converted(in.b, dtype)));
   } else {
@@ -143,7 +147,9 @@ Tensor compare(OpName name, kernels::Comparison comparison, const Operand& left,
   const Op op(name, first_tensor(left, right));
   const Pair in(op, left, right);
   Tensor y = op.output(in.shape, DType::kUInt8);
-  if (in.a.dtype() == DType::kInt32 && in.b.dtype() == DType::kInt32) {
+  if (in.dtype == DType::kInt64) {
+    compute_integers(y, {.kind = kernels::IntegerOp::kComparison, .comparison = comparison}, {&in.a, &in.b});
+  } else if (in.a.dtype() == DType::kInt32 && in.b.dtype() == DType::kInt32) {
     compute(y, kernels::IntegerComparison{comparison}, as_bits(in.a), as_bits(in.b));
   } else {
     // A number is rounded as the tensor's own values were, so that a bfloat16 0.1 equals 0.1.
@@ -159,10 +165,13 @@ Tensor logical(OpName name, kernels::Logical function, const Tensor& left, const
   BERTH_TRACE_OP(name.function, logical(name, function, left, right), left, right);
   const Op op(name, left);
   const Pair in(op, left, right);
-  Tensor y = op.output(in.shape, DType::kUInt8);
+  Tensor y = op.output(in.shape, mask_dtype(in.a, in.b));
   compute(y, function, in.a, in.b);
   return y;
 }
+
+// As large as `x`, for a test of whether that is finite.
+Tensor magnitude(const Tensor& x) { return is_floating(x.dtype()) ? abs(x.detach()) : x; }
 
 }  // namespace
 
@@ -189,17 +198,46 @@ Tensor operator>=(Operand a, Operand b) {
 
 Tensor logical_and(const Tensor& a, const Tensor& b) { return logical({"logical_and", "LogicalAnd"}, {true}, a, b); }
 Tensor logical_or(const Tensor& a, const Tensor& b) { return logical({"logical_or", "LogicalOr"}, {false}, a, b); }
-Tensor logical_not(const Tensor& x) { return compare({"logical_not", "LogicalNot"}, {.equal = true}, x, 0.0); }
+Tensor logical_not(const Tensor& x) {
+  return cast(compare({"logical_not", "LogicalNot"}, {.equal = true}, x, 0.0), mask_dtype(x, x));
+}
+
+Tensor isnan(const Tensor& x) { return compare({"isnan", "IsNan"}, {.unordered = true}, x, x); }
+Tensor isinf(const Tensor& x) { return compare({"isinf", "IsInf"}, {.equal = true}, magnitude(x), INFINITY); }
+Tensor isfinite(const Tensor& x) { return compare({"isfinite", "IsFinite"}, {.less = true}, magnitude(x), INFINITY); }
+
+Tensor atan2(const Tensor& y, const Tensor& x) {
+  BERTH_TRACE_OP("atan2", atan2(y, x), y, x);
+  const Op op({"atan2", "Atan2"}, y);
+  const Tensor high = op.floating_input(y, "y");
+  const Tensor wide = op.floating_input(x, "x");
+  const Pair in(op, high, wide);
+  Tensor angle = op.output(in.shape, in.result_dtype(op));
+  compute(angle, kernels::BinaryMath(kernels::LossValue<kernels::Atan2>()), high, wide);
+  if (!Op::records({high, wide})) return angle;
+
+  op.record(angle, {high, wide}, [high = Saved(high), wide = Saved(wide)](const Tensor& dy, Gradients& inputs) {
+    for (const size_t own : {0, 1}) {
+      const kernels::TernaryMath gradient(kernels::LossGradient<kernels::Atan2>{.by_target = own == 1});
+      if (inputs.needed(own)) give_broadcast(inputs, own, dy, gradient, dy, high.get(), wide.get());
+    }
+  });
+  return angle;
+}
 
 Tensor where(const Tensor& mask, Operand a, Operand b) {
   BERTH_TRACE_OP("where", where(mask, a, b), mask, as_tensor(a), as_tensor(b));
   const Op op({"where", "SelectV2"}, mask);
   const Tensor condition = op.input(mask, "the mask");
-  op.require(mask.dtype() == DType::kUInt8, "the mask is {}, expected uint8, as a comparison gives", mask);
+  op.require(is_mask(mask.dtype()), "the mask is {}, expected uint8, as a comparison gives, or bool", mask);
   const Pair in(op, a, b);
   const std::optional<Shape> shape = broadcast_shapes(mask.shape(), in.shape);
   op.require(shape.has_value(), "the mask's shape {} and the values' {} do not broadcast", mask.shape(), in.shape);
-  Tensor y = op.output(*shape, in.result_dtype(op));
+  Tensor y = op.output(*shape, mask_dtype(in.a, in.b) == DType::kBool ? DType::kBool : in.result_dtype(op));
+  if (y.dtype() == DType::kInt64) {
+    compute_integers(y, {.kind = kernels::IntegerOp::kSelect}, {&condition, &in.a, &in.b});
+    return y;
+  }
   const auto carried = [&y](const Tensor& x) {
     return y.dtype() == DType::kInt32 ? as_bits(converted(x, y.dtype())) : x;
   };
@@ -212,6 +250,16 @@ Tensor where(const Tensor& mask, Operand a, Operand b) {
     if (inputs.needed(1)) give_broadcast(inputs, 1, dy, kernels::Select(), condition.get(), zero, dy);
   });
   return y;
+}
+
+Tensor masked_fill(const Tensor& x, const Tensor& mask, Operand value) {
+  const Op op("masked_fill", x.device());
+  op.require(is_mask(mask.dtype()) && broadcast_strides(mask, x.shape()),
+             "the mask is {}, expected uint8 or bool, and a shape that broadcasts to {}", mask, x.shape());
+  const Tensor filler = operand_as(op, value, x.dtype());
+  op.require(broadcast_strides(filler, x.shape()).has_value(),
+             "the value has shape {}, expected one that broadcasts to {}", filler.shape(), x.shape());
+  return cast(where(to(mask, x.device()), filler, x), x.dtype());
 }
 
 }  // namespace berth

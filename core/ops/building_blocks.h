@@ -13,6 +13,20 @@ std::optional<Shape> broadcast_shapes(const Shape& a, const Shape& b);
 Tensor converted(const Tensor& x, DType dtype);
 Tensor scalar(const Device& device, float value);
 
+// Whether the device's threads are few and fast, so that each should get one long loop. A GPU's need many short ones.
+inline bool has_few_threads(const Device& device) { return device.type() == "CPU"; }
+
+// A packed tensor, seen as [outer, length, inner] around one of its axes.
+struct AroundAxis {
+  AroundAxis(const Shape& shape, int axis) : length(shape[axis]) {
+    for (int i = 0; i < shape.rank(); ++i) (i < axis ? outer : inner) *= i == axis ? 1 : shape[i];
+  }
+
+  int64_t outer = 1;
+  int64_t length;
+  int64_t inner = 1;
+};
+
 // Packed `x` in another shape.
 inline Tensor reshaped(const Tensor& x, const Shape& shape) { return view(x, shape, packed_strides(shape)); }
 // The last two axes, exchanged.
@@ -48,7 +62,7 @@ inline Tensor restore(const std::optional<Saved>& saved) { return saved ? saved-
 // For an op with that many inputs, whose result is empty.
 BackwardFunction zero_gradients(size_t count);
 
-// Int32 or uint8 indices as packed int32 on the op's device, checked as kernels::CheckIndices says.
+// Integer indices as packed int32 on the op's device, checked as kernels::CheckIndices says.
 Tensor index_input(const Op& op, const Tensor& indices, std::string_view role, int64_t size,
                    int64_t ignored = INT64_MIN);
 
@@ -56,6 +70,9 @@ Tensor index_input(const Op& op, const Tensor& indices, std::string_view role, i
 // for an int32 value. `used` is an optional count, on the device, of the first values that matter.
 void check_range(const Op& op, const Tensor& x, float low, float high, std::string_view message,
                  const int32_t* used = nullptr);
+
+// Advances a state from make_random_state(), and gives the 64 bits that seed one op's random numbers, on its device.
+Tensor draw_key(const Op& op, const Tensor& random_state);
 
 // The elements that one call of dropout zeroes, which are the same each time that it is applied.
 class DropoutMask {

@@ -6,7 +6,7 @@
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
 #include "core/ops/nn/norm_activation.h"
-#include "kernels/shared/elementwise/unary.h"
+#include "kernels/shared/elementwise/math.h"
 
 namespace berth {
 namespace {
@@ -21,8 +21,8 @@ constexpr Activation kActivationOf<kernels::Relu6> = Activation::kRelu6;
 template <>
 constexpr Activation kActivationOf<kernels::Silu> = Activation::kSilu;
 
-Tensor unary(OpName name, const Tensor& input, kernels::Unary value, kernels::UnaryGradient gradient,
-             Activation activation) {
+template <class ValueGroup, class GradientGroup>
+Tensor unary(OpName name, const Tensor& input, ValueGroup value, GradientGroup gradient, Activation activation) {
   const Op op(name, input);
   const Tensor x = op.floating_input(input, "x");
   Tensor y = op.output(x.shape(), x.dtype());
@@ -56,6 +56,16 @@ Tensor unary(OpName name, const Tensor& x, F function) {
                kernels::UnaryGradient(kernels::Gradient<F>{function}), kActivationOf<F>);
 }
 
+// For a function of math.h.
+template <class F>
+Tensor math(OpName name, const Tensor& x, F function) {
+  BERTH_TRACE_OP(name.function, math(name, x, function), x);
+  return unary(name, x, kernels::UnaryMath(kernels::Value<F>{function}),
+               kernels::BinaryMath(kernels::Gradient<F>{function}), Activation::kNone);
+}
+
+using kernels::Rounding;
+
 }  // namespace
 
 Tensor affine(const Tensor& x, float scale, float shift, DType dtype) {
@@ -76,6 +86,9 @@ Tensor abs(const Tensor& x) { return unary({"abs", "Abs"}, x, kernels::Abs()); }
 Tensor exp(const Tensor& x) { return unary({"exp", "Exp"}, x, kernels::Exp()); }
 Tensor log(const Tensor& x) { return unary({"log", "Log"}, x, kernels::Log()); }
 Tensor sqrt(const Tensor& x) { return unary({"sqrt", "Sqrt"}, x, kernels::Power{0.5F}); }
+Tensor rsqrt(const Tensor& x) { return unary({"rsqrt", "Rsqrt"}, x, kernels::Power{-0.5F}); }
+Tensor log1p(const Tensor& x) { return math({"log1p", "Log1p"}, x, kernels::Log1p()); }
+Tensor expm1(const Tensor& x) { return math({"expm1", "Expm1"}, x, kernels::Expm1()); }
 Tensor pow(const Tensor& x, float exponent) { return unary({"pow", "Pow"}, x, kernels::Power{exponent}); }
 Tensor clamp(const Tensor& x, float low, float high) {
   if (!(low <= high)) {
@@ -83,6 +96,16 @@ Tensor clamp(const Tensor& x, float low, float high) {
   }
   return unary({"clamp", "ClipByValue"}, x, kernels::Clamp{low, high});
 }
+Tensor sin(const Tensor& x) { return math({"sin", "Sin"}, x, kernels::Sine()); }
+Tensor cos(const Tensor& x) { return math({"cos", "Cos"}, x, kernels::Sine{.cosine = true}); }
+Tensor atan(const Tensor& x) { return math({"atan", "Atan"}, x, kernels::Atan()); }
+Tensor erf(const Tensor& x) { return math({"erf", "Erf"}, x, kernels::Erf()); }
+
+Tensor floor(const Tensor& x) { return math({"floor", "Floor"}, x, Rounding{Rounding::kFloor}); }
+Tensor ceil(const Tensor& x) { return math({"ceil", "Ceil"}, x, Rounding{Rounding::kCeil}); }
+Tensor round(const Tensor& x) { return math({"round", "Round"}, x, Rounding{Rounding::kRound}); }
+Tensor trunc(const Tensor& x) { return math({"trunc", "Trunc"}, x, Rounding{Rounding::kTrunc}); }
+Tensor sign(const Tensor& x) { return math({"sign", "Sign"}, x, Rounding{Rounding::kSign}); }
 
 Tensor relu(const Tensor& x) { return unary({"relu", "Relu"}, x, kernels::Relu()); }
 Tensor relu6(const Tensor& x) { return unary({"relu6", "Relu6"}, x, kernels::Relu6()); }

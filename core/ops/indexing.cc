@@ -1,11 +1,11 @@
 #include "berth/core/ops/indexing.h"
 
-#include <bit>
 #include <utility>
 
 #include "berth/core/ops/layout.h"
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
+#include "core/ops/scatter.h"
 #include "kernels/faults.h"
 #include "kernels/shared/indexing/indexing.h"
 #include "placement/registry.h"
@@ -13,9 +13,30 @@
 namespace berth {
 namespace {
 
-// `indices` broadcasts to `y`, which has x's shape on every other axis.
+Tensor take_slices(const Op& op, const Tensor& x, int axis, const Tensor& given, int64_t skipped = -1) {
+  const Tensor indices = index_input(op, given, "the indices", x.shape()[axis]);
+  op.require(x.rank() - 1 + indices.rank() <= Shape::kMaxRank,
+             "shape {} and indices of shape {} give more than {} axes", x.shape(), indices.shape(), Shape::kMaxRank);
+  Shape shape(std::span(x.shape().begin(), axis));
+  for (const int64_t size : indices.shape()) shape.push_back(size);
+  for (int later = axis + 1; later < x.rank(); ++later) shape.push_back(x.shape()[later]);
+  Tensor y = op.output(shape, x.dtype());
+  Shape joined = x.shape();
+  joined[axis] = indices.numel();
+  const Tensor positions = along_axis(indices, x.rank(), axis);
+  take(reshaped(y, joined), x, axis, positions);
+  if (Op::records({x})) op.record(y, {x}, take_gradient(axis, positions, {.skipped = skipped}));
+  return y;
+}
+
+}  // namespace
+
 void take(const Tensor& y, const Tensor& x, int axis, const Tensor& indices) {
   if (y.numel() == 0) return;
+  if (x.dtype() == DType::kInt64) {
+    for (const bool high : {false, true}) take(halves(y, high), halves(x, high), axis, indices);
+    return;
+  }
   Shape strides = x.strides();
   kernels::Gather kernel{.size = x.shape()[axis], .index_stride = std::exchange(strides[axis], 0)};
   const Tensor starts = as_bits(view(x, y.shape(), strides));
@@ -24,63 +45,34 @@ void take(const Tensor& y, const Tensor& x, int axis, const Tensor& indices) {
   runtime::launch(y.device(), kernel);
 }
 
-BackwardFunction scatter(int axis, const Tensor& indices, bool index_per_element, int64_t skipped = -1) {
-  return [=, indices = Saved(indices)](const Tensor& dy, Gradients& inputs) {
+BackwardFunction take_gradient(int axis, const Tensor& indices, ScatterOptions options) {
+  options.add = true;
+  return [axis, options, indices = Saved(indices)](const Tensor& dy, Gradients& inputs) {
     const Target dx = inputs.packed_target(0);
-    const Shape& shape = dx.tensor.shape();
-    if (dy.numel() == 0 || shape.numel() == 0) return clear(dx);
-    const bool narrow = dx.tensor.dtype() != DType::kFloat32;
-    const Target sums = narrow ? allocate(dy.device(), shape, DType::kFloat32) : dx;
-    clear(sums);
-
-    const int64_t outer = Shape(std::span(shape.begin(), axis)).numel();
-    const int64_t inner = shape.numel() / outer / shape[axis];
-    const int64_t count = dy.numel() / outer / inner;
-    // Each shard reads every index, which costs little beside adding eight columns.
-    const int64_t wanted = index_per_element ? 1 : std::clamp<int64_t>(std::min(inner / 8, count) / outer, 1, 256);
-    const auto shards = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
-    runtime::launch(dy.device(), kernels::ScatterAdd{{outer * shards, inner, count / shards},
-                                                     buffer(as_packed(dy)),
-                                                     data<int32_t>(indices.get()),
-                                                     index_per_element,
-                                                     count,
-                                                     shape[axis],
-                                                     shards,
-                                                     skipped,
-                                                     data(sums.tensor)});
-    if (narrow) copy(dx, sums.tensor);
+    clear(dx);
+    scatter_into(dx.tensor, axis, indices.get(), dy, options);
   };
 }
 
-Tensor take_slices(const Op& op, const Tensor& x, int axis, const Tensor& given, int64_t skipped = -1) {
-  const Tensor indices = index_input(op, given, "the indices", x.shape()[axis]);
-  op.require(x.rank() - 1 + indices.rank() <= Shape::kMaxRank,
-             "shape {} and indices of shape {} give more than {} axes", x.shape(), indices.shape(), Shape::kMaxRank);
-  Shape shape(std::span(x.shape().begin(), axis));
-  Shape column{indices.numel()};
-  for (const int64_t size : indices.shape()) shape.push_back(size);
-  for (int later = axis + 1; later < x.rank(); ++later) {
-    shape.push_back(x.shape()[later]);
-    column.push_back(1);
-  }
-  Tensor y = op.output(shape, x.dtype());
-  Shape joined = x.shape();
-  joined[axis] = indices.numel();
-  take(reshaped(y, joined), x, axis, reshaped(indices, column));
-  if (Op::records({x})) op.record(y, {x}, scatter(axis, indices, false, skipped));
-  return y;
-}
-
-}  // namespace
-
 Tensor index_input(const Op& op, const Tensor& indices, std::string_view role, int64_t size, int64_t ignored) {
   Tensor packed = as_packed(converted(op.input(indices, role), DType::kInt32));
-  op.require(!is_floating(indices.dtype()), "{} are {}, expected int32 or uint8", role, indices);
+  op.require(!is_floating(indices.dtype()) && indices.dtype() != DType::kBool,
+             "{} are {}, expected int32, int64 or uint8", role, indices);
+  op.require(indices.dtype() != DType::kInt64 || size <= INT32_MAX, "the axis has {} elements, expected under 2^31",
+             size);
   const kernels::FaultReporter faults =
       kernels::fault_reporter(placement::backend_for_queries(op.device()),
                               fmt::format("got index {{}}, expected at least 0 and below {}", size));
   runtime::launch(op.device(), kernels::CheckIndices{{packed.numel()}, data<int32_t>(packed), size, ignored, faults});
   return packed;
+}
+
+void require_indices_fit(const Op& op, const Tensor& indices, const Tensor& x, int axis) {
+  for (int other = 0; other < x.rank(); ++other) {
+    op.require(indices.rank() == x.rank() && (other == axis || indices.shape()[other] <= x.shape()[other]),
+               "the indices have shape {}, expected one that fits in {} on all but axis {}", indices.shape(), x.shape(),
+               axis);
+  }
 }
 
 void check_range(const Op& op, const Tensor& x, float low, float high, std::string_view message, const int32_t* used) {
@@ -95,16 +87,14 @@ Tensor gather(const Tensor& x, int axis, const Tensor& indices) {
   Tensor source = op.input(x, "x");
   axis = op.axis(x, axis);
   const Tensor positions = index_input(op, indices, "the indices", x.shape()[axis]);
+  require_indices_fit(op, indices, x, axis);
   for (int other = 0; other < x.rank(); ++other) {
-    op.require(indices.rank() == x.rank() && (other == axis || indices.shape()[other] <= x.shape()[other]),
-               "the indices have shape {}, expected one that fits in {} on all but axis {}", indices.shape(), x.shape(),
-               axis);
     if (other != axis && indices.shape()[other] < x.shape()[other])
       source = slice(source, other, 0, indices.shape()[other]);
   }
   Tensor y = op.output(indices.shape(), x.dtype());
   take(y, source, axis, positions);
-  if (Op::records({source})) op.record(y, {source}, scatter(axis, positions, true));
+  if (Op::records({source})) op.record(y, {source}, take_gradient(axis, positions, {}));
   return y;
 }
 

@@ -115,21 +115,29 @@ Tensor join(const Op& op, const std::vector<Tensor>& inputs, int axis, bool may_
 
 }  // namespace
 
-Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end) {
-  BERTH_TRACE_OP("slice", slice(x, axis, begin, end), x, axis, begin, end);
+Tensor slice(const Tensor& x, int axis, int64_t begin, int64_t end, int64_t step) {
+  BERTH_TRACE_OP("slice", slice(x, axis, begin, end, step), x, axis, begin, end, step);
   const Op op("slice", x.device());
   axis = op.axis(x, axis);
   op.require(0 <= begin && begin <= end && end <= x.shape()[axis], "[{}, {}) is not a range within axis {} of shape {}",
              begin, end, axis, x.shape());
-  Tensor result = narrow(x, axis, begin, end - begin);
+  op.require(step >= 1, "the step is {}, expected at least 1; flip() reverses an axis", step);
+  const auto part = [axis, begin, step, count = begin < end ? (end - begin - 1) / step + 1 : 0](const Tensor& whole) {
+    Shape shape = whole.shape();
+    Shape strides = whole.strides();
+    shape[axis] = count;
+    strides[axis] *= count > 1 ? step : 1;
+    return view(whole, shape, strides, begin * whole.strides()[axis]);
+  };
+  Tensor result = part(x);
   if (!Op::records({x})) return result;
 
-  op.record(result, {x}, [axis, begin](const Tensor& dy, Gradients& inputs) {
+  op.record(result, {x}, [part](const Tensor& dy, Gradients& inputs) {
     const Target dx = inputs.target(0);
     clear(dx);
-    copy({narrow(dx.tensor, axis, begin, dy.shape()[axis]), dx.accumulate}, dy);
+    copy({part(dx.tensor), dx.accumulate}, dy);
   });
-  if (const RecomputePtr whole = recipe_of(x); whole && axis + 1 == x.rank()) {
+  if (const RecomputePtr whole = recipe_of(x); whole && axis + 1 == x.rank() && step == 1) {
     std::vector<NormalizedChannels> normalized;
     whole->list_normalized(begin, end - begin, 0, normalized);
     set_recipe(result, {[whole, begin](const Tensor& out, int64_t first) { whole->write(out, begin + first); },
@@ -269,9 +277,9 @@ Tensor pad(const Tensor& x, int axis, int64_t before, int64_t after, float value
   Shape shape = x.shape();
   const int64_t size = std::exchange(shape[axis], shape[axis] + before + after);
   Tensor y = op.output(shape, x.dtype());
-  compute(narrow(y, axis, 0, before), kernels::Fill{value});
+  fill(narrow(y, axis, 0, before), value);
   copy(narrow(y, axis, before, size), input);
-  compute(narrow(y, axis, before + size, after), kernels::Fill{value});
+  fill(narrow(y, axis, before + size, after), value);
   if (Op::records({input})) {
     op.record(y, {input}, [=](const Tensor& dy, Gradients& inputs) { inputs.give(0, narrow(dy, axis, before, size)); });
   }

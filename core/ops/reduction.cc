@@ -2,9 +2,11 @@
 
 #include <utility>
 
+#include "berth/core/ops/elementwise.h"
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
 #include "kernels/faults.h"
+#include "kernels/shared/elementwise/math.h"
 #include "placement/registry.h"
 
 namespace berth {
@@ -70,10 +72,10 @@ Axes all_axes(const Tensor& x) {
   return axes;
 }
 
-// The exact int32 fold of an integer tensor, or the position of its extreme.
+// The exact fold of an integer tensor, or the position of its extreme.
 Tensor fold_integers(const Op& op, const Tensor& x, const Folding& shapes, Fold kind, bool position = false) {
   constexpr int64_t kPieceLength = 64;
-  Tensor y = op.output(shapes.result, DType::kInt32);
+  Tensor y = op.output(shapes.result, x.dtype() == DType::kInt64 ? DType::kInt64 : DType::kInt32);
   if (y.numel() == 0) return y;
   Shape folded_last;
   for (const bool folded : {false, true}) {
@@ -85,13 +87,13 @@ Tensor fold_integers(const Op& op, const Tensor& x, const Folding& shapes, Fold 
   kernels::FoldIntegers kernel{.fold = kind, .position = position, .x = buffer(values), .piece_length = kPieceLength};
   if (kind == Fold::kSum) {
     kernel.overflow = kernels::fault_reporter(placement::backend_for_queries(op.device()),
-                                              "the result does not fit int32; cast the tensor to float32 first");
+                                              "the result does not fit int32; cast the tensor to int64 first");
   }
   Tensor partial;
   for (kernel.length = shapes.count;; kernel.length = kernel.pieces) {
     kernel.pieces = std::max<int64_t>((kernel.length + kPieceLength - 1) / kPieceLength, 1);
     kernel.count = y.numel() * kernel.pieces;
-    const Tensor out = kernel.pieces == 1 ? y : op.output({kernel.count, sizeof(int64_t)}, DType::kUInt8);
+    const Tensor out = kernel.pieces == 1 ? y : op.output({kernel.count}, DType::kInt64);
     kernel.partial = data<int64_t>(partial);
     kernel.out = buffer(out).data;
     runtime::launch(op.device(), kernel);
@@ -124,7 +126,7 @@ Tensor extreme(OpName name, Fold kind, const Tensor& input, const Axes& axes, bo
   const Tensor x = op.input(input, "x");
   const Folding shapes(op, x, axes, keep_axes);
   op.require(shapes.count > 0, "shape {} has no elements along axes {}, expected at least one", x.shape(), axes.list);
-  if (x.dtype() == DType::kInt32) return fold_integers(op, x, shapes, kind);
+  if (!is_floating(x.dtype()) && !is_mask(x.dtype())) return fold_integers(op, x, shapes, kind);
   Tensor y = op.output(shapes.result, x.dtype());
   fold(y, shapes.kept, x, kind);
   if (!Op::records({x})) return y;
@@ -149,12 +151,27 @@ Tensor position_of_extreme(OpName name, Fold kind, const Tensor& input, int axis
   op.require(shapes.count >= 1 && shapes.count <= kernels::kMaxCounted,
              "shape {} has {} elements along axis {}, expected 1 to 2^24", x.shape(), shapes.count, axis);
   if (x.dtype() == DType::kInt32) return fold_integers(op, x, shapes, kind, /*position=*/true);
+  if (x.dtype() == DType::kInt64) {
+    const Tensor is_extreme = x == shapes.spread(fold_integers(op, x, shapes, kind));
+    return position_of_extreme(name, Fold::kMax, is_extreme, axis, keep_axis);
+  }
   Tensor y = op.output(shapes.result, DType::kInt32);
   if (y.numel() == 0) return y;
   const Tensor best = op.output(shapes.kept, DType::kFloat32);
   const int64_t inner = elements_from(x.shape(), op.axis(x, axis) + 1);
   fold_middle(best, x, y.numel() / inner, shapes.count, inner, kind, 1);
   fold_middle(y, x, y.numel() / inner, shapes.count, inner, Fold::kFind, 1, best);
+  return y;
+}
+
+// Whether any element of a mask is true. Unlike max(), it takes an empty axis.
+Tensor any_true(OpName name, const Tensor& input, const Axes& axes, bool keep_axes) {
+  BERTH_TRACE_OP("max", any_true(name, input, axes, keep_axes), input, keep_axes, 0, axes.list);
+  const Op op(name, input);
+  const Tensor mask = op.input(input, "x");
+  const Folding shapes(op, mask, axes, keep_axes);
+  Tensor y = op.output(shapes.result, mask.dtype());
+  fold(y, shapes.kept, mask, Fold::kMax);
   return y;
 }
 
@@ -212,6 +229,38 @@ Tensor var(const Tensor& x, const Axes& axes, bool keep_axes, int correction) {
     });
   }
   return y;
+}
+
+Tensor logsumexp(const Tensor& x, const Axes& axes, bool keep_axes) {
+  BERTH_TRACE_OP("logsumexp", logsumexp(x, axes, keep_axes), x, keep_axes, 0, axes.list);
+  const Op op({"logsumexp", "LogSumExp"}, x);
+  const Tensor input = op.floating_input(x, "x");
+  const Folding shapes(op, x, axes, keep_axes);
+  const Tensor largest = op.output(shapes.kept, DType::kFloat32);
+  fold(largest, shapes.kept, input, Fold::kMax);
+  const Tensor powers = op.output(x.shape(), DType::kFloat32);
+  compute(powers, kernels::BinaryMath(kernels::ShiftedExp()), input, largest);
+  const Tensor totals = allocate_like(largest);
+  sum_to(totals, powers);
+  Tensor y = op.output(shapes.result, x.dtype());
+  compute(reshaped(y, shapes.kept), kernels::BinaryMath(kernels::ShiftedExp{.inverse = true}), totals, largest);
+  if (!Op::records({input})) return y;
+
+  op.record(y, {input}, [shapes, largest, totals, x = Saved(input)](const Tensor& dy, Gradients& inputs) {
+    const Tensor share = allocate_like(totals);
+    compute(share, kernels::Arithmetic{kernels::Operator::kDivide}, shapes.spread(dy), totals);
+    compute(inputs.target(0), kernels::TernaryMath(kernels::LogSumExpGradient()), share, x.get(), largest);
+  });
+  return y;
+}
+
+Tensor any(const Tensor& x) { return any(x, all_axes(x)); }
+Tensor all(const Tensor& x) { return all(x, all_axes(x)); }
+Tensor any(const Tensor& x, const Axes& axes, bool keep_axes) {
+  return any_true({"any", "Any"}, x.dtype() == DType::kBool ? x : x != 0, axes, keep_axes);
+}
+Tensor all(const Tensor& x, const Axes& axes, bool keep_axes) {
+  return logical_not(any_true({"all", "All"}, logical_not(x), axes, keep_axes));
 }
 
 Tensor max(const Tensor& x) { return max(x, all_axes(x)); }

@@ -66,7 +66,10 @@ void HostTensor::read(std::span<std::byte> destination) const {
                                       numel() * element_bytes, dtype_, shape_));
   }
   if (destination.empty()) return;
-  const auto copy = element_bytes == 4 ? gather<4> : element_bytes == 2 ? gather<2> : gather<1>;
+  const auto copy = element_bytes == 8   ? gather<8>
+                    : element_bytes == 4 ? gather<4>
+                    : element_bytes == 2 ? gather<2>
+                                         : gather<1>;
   copy(destination.data(), memory_.get() + offset_, merged_axes(shape_, strides_, element_bytes));
 }
 

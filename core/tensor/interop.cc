@@ -10,11 +10,11 @@
 namespace berth {
 namespace {
 
-constexpr std::pair<DType, DLDataTypeCode> kTypeCodes[] = {{DType::kFloat32, kDLFloat},
-                                                           {DType::kBFloat16, kDLBfloat},
-                                                           {DType::kFloat16, kDLFloat},
-                                                           {DType::kUInt8, kDLUInt},
-                                                           {DType::kInt32, kDLInt}};
+constexpr uint8_t kBoolCode = 6;  // kDLBool, which DLPack has from version 0.8.
+
+constexpr std::pair<DType, uint8_t> kTypeCodes[] = {
+    {DType::kFloat32, kDLFloat}, {DType::kBFloat16, kDLBfloat}, {DType::kFloat16, kDLFloat}, {DType::kUInt8, kDLUInt},
+    {DType::kInt32, kDLInt},     {DType::kInt64, kDLInt},       {DType::kBool, kBoolCode}};
 
 // From the first element to the end of the last.
 size_t extent(const Op& op, const Shape& shape, const Shape& strides, DType dtype) {
@@ -44,9 +44,10 @@ DType dtype_of(const DLDataType& type) {
   for (const auto& [dtype, code] : kTypeCodes) {
     if (type.code == code && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
   }
-  throw InvalidArgument(fmt::format(
-      "from_dlpack: got type code {} with {} bits and {} lanes, expected float32, bfloat16, float16, uint8 or int32",
-      type.code, type.bits, type.lanes));
+  throw InvalidArgument(
+      fmt::format("from_dlpack: got type code {} with {} bits and {} lanes, expected float32, bfloat16, float16, "
+                  "uint8, int32, int64 or bool",
+                  type.code, type.bits, type.lanes));
 }
 
 Device device_of(const DLDevice& place) {

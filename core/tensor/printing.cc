@@ -19,13 +19,11 @@ std::string float_text(float value) {
 
 std::vector<std::string> texts(const Tensor& x) {
   std::vector<std::string> result;
-  if (x.dtype() == DType::kInt32) {
-    std::vector<int32_t> values(x.numel());
-    x.read(std::as_writable_bytes(std::span(values)));
-    for (const int32_t value : values) result.push_back(std::to_string(value));
+  if (is_floating(x.dtype())) {
+    for (const float value : x.to_vector()) result.push_back(float_text(value));
   } else {
-    for (const float value : x.to_vector()) {
-      result.push_back(is_floating(x.dtype()) ? float_text(value) : std::to_string(static_cast<int>(value)));
+    for (const int64_t value : x.to_int64s()) {
+      result.push_back(x.dtype() != DType::kBool ? std::to_string(value) : value != 0 ? "True" : "False");
     }
   }
   return result;

@@ -3,11 +3,23 @@
 #include <utility>
 
 #include "core/autograd/in_place.h"
-#include "core/op.h"
+#include "core/op_trace.h"
+#include "core/ops/building_blocks.h"
 #include "core/tensor/relocation.h"
 #include "runtime/launch.h"
 
 namespace berth {
+namespace {
+
+template <class T>
+std::vector<T> read_integers(const Op& op, const Tensor& x, DType dtype) {
+  op.require(!is_floating(x.dtype()), "the tensor is {}, expected an integer dtype or bool", x);
+  std::vector<T> values(x.numel());
+  converted(x, dtype).read(std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+}  // namespace
 
 TensorImpl& Tensor::impl() const {
   if (!impl_) throw InvalidArgument("an undefined tensor was used");
@@ -39,12 +51,25 @@ std::vector<float> Tensor::to_vector() const {
 
 std::vector<int32_t> Tensor::to_integers() const {
   const Op op("to_integers", device());
-  op.require(!is_floating(dtype()), "the tensor is {}, expected int32 or uint8", *this);
-  const Tensor source = allocate(device(), shape(), DType::kInt32);
-  copy(source, *this);
-  std::vector<int32_t> values(numel());
-  source.read(std::as_writable_bytes(std::span(values)));
-  return values;
+  if (dtype() != DType::kInt64) return read_integers<int32_t>(op, *this, DType::kInt32);
+  const std::vector<int64_t> values = to_int64s();
+  for (const int64_t value : values) {
+    op.require(std::in_range<int32_t>(value), "the tensor holds {}, which does not fit int32; use to_int64s()", value);
+  }
+  return {values.begin(), values.end()};
+}
+
+std::vector<int64_t> Tensor::to_int64s() const {
+  return read_integers<int64_t>(Op("to_int64s", device()), *this, DType::kInt64);
+}
+
+Tensor Tensor::clone() const {
+  BERTH_TRACE_OP("clone", clone(), *this);
+  const Op op({"clone", "Identity"}, *this);
+  const Tensor input = op.input(*this, "the tensor");
+  Tensor result = berth::clone(input);
+  if (Op::records({input})) op.record(result, {input}, [](const Tensor& dy, Gradients& inputs) { inputs.give(0, dy); });
+  return result;
 }
 
 void Tensor::read(std::span<std::byte> destination) const {
@@ -64,7 +89,7 @@ void Tensor::copy_from(const Tensor& source) const {
                "the tensor is broadcast, so its elements share memory; write to a contiguous() copy");
   }
   account_for_write(op, *this, source);
-  copy(*this, overlap(from, *this) ? clone(from) : from);
+  copy(*this, overlap(from, *this) ? berth::clone(from) : from);
   note_write(*this);
 }
 
@@ -97,7 +122,7 @@ Tensor Tensor::grad() const {
 
 Tensor Tensor::detach() const { return view(*this, shape(), strides()); }
 
-void Tensor::backward(const Tensor& seed) const {
+void Tensor::backward(const Tensor& seed, bool retain_graph) const {
   const Op op("backward", device());
   require_differentiable(op, *this);
   op.require(requires_grad(), "the tensor depends on nothing that requires a gradient, or was made in a NoGradScope");
@@ -107,7 +132,7 @@ void Tensor::backward(const Tensor& seed) const {
   } else {
     op.require(numel() == 1, "the tensor has shape {}, expected one element or a seed", shape());
   }
-  run_backward(*this, seed);
+  run_backward(*this, seed, retain_graph);
 }
 
 void Tensor::relocate(const Tensor& memory, const Tensor& gradient_memory) const {

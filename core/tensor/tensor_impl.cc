@@ -148,7 +148,8 @@ kernels::Buffer buffer(const Tensor& x) {
   const TensorImpl& t = x.impl();
   if (t.storage->deferred().has_any) run_deferred_writes(x, Need::kAddress);
   std::byte* base = t.storage->data();
-  return {base == nullptr ? nullptr : base + t.offset * size_of(t.dtype), t.dtype};
+  return {base == nullptr ? nullptr : base + t.offset * size_of(t.dtype),
+          t.dtype == DType::kBool ? DType::kUInt8 : t.dtype};
 }
 
 int64_t rows(const Tensor& x) {

@@ -13,6 +13,7 @@ namespace berth {
 struct Node;
 struct Origin;
 struct Recompute;
+struct Subscript;
 
 // Why autograd cannot give the right gradient of a tensor. Results inherit it, and backward() throws if it finds one.
 enum class Undifferentiable : uint8_t {
@@ -22,6 +23,7 @@ enum class Undifferentiable : uint8_t {
   kOverwritten,   // It is an op's result, and was then written in place.
   kOutputBuffer,  // An op wrote its result there through `into`.
   kInitialValue,  // A module made a parameter from a copy of it.
+  kStaleView,     // An assignment changed its memory, and autograd followed that for another view alone.
 };
 
 struct TensorImpl {
@@ -61,7 +63,8 @@ struct TensorImpl {
   // Gives the values again, as they were at this version of the storage.
   std::shared_ptr<const Recompute> recipe;
   uint64_t recipe_version = 0;
-  std::weak_ptr<Origin> origin;  // Set on the results of costly ops, for as long as their node lives.
+  std::weak_ptr<Origin> origin;                // Set on the results of costly ops, for as long as their node lives.
+  std::shared_ptr<const Subscript> subscript;  // Set on the result of [], so that assigning to it can write back.
 };
 
 Shape packed_strides(const Shape& shape);
@@ -95,7 +98,7 @@ inline void will_use(const Tensor& x, Need need) {
 // To be called for every write to memory that an earlier op may have saved.
 void note_write(const Tensor& x);
 
-// Null for an undefined tensor.
+// Null for an undefined tensor. Bool is labelled uint8.
 kernels::Buffer buffer(const Tensor& x);
 template <class T = float>
 T* data(const Tensor& x) {

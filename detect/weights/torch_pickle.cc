@@ -45,24 +45,25 @@ struct StorageClass {
 };
 
 const StorageClass* storage_class(const PickleValue& value) {
-  static constexpr StorageClass kClasses[] = {{"FloatStorage", 4, DType::kFloat32},
-                                              {"HalfStorage", 2, DType::kFloat16},
-                                              {"BFloat16Storage", 2, DType::kBFloat16},
-                                              {"ByteStorage", 1, DType::kUInt8},
-                                              {"BoolStorage", 1, DType::kUInt8},
-                                              {"IntStorage", 4, DType::kInt32},
-                                              {"DoubleStorage", 8, DType::kFloat32, convert_stored_number<double>},
-                                              {"LongStorage", 8, DType::kInt32, convert_stored_number<int64_t>},
-                                              {"ShortStorage", 2, DType::kInt32, convert_stored_number<int16_t>},
-                                              {"CharStorage", 1, DType::kInt32, convert_stored_number<int8_t>}};
+  static constexpr StorageClass kClasses[] = {
+      {"FloatStorage", 4, DType::kFloat32},
+      {"HalfStorage", 2, DType::kFloat16},
+      {"BFloat16Storage", 2, DType::kBFloat16},
+      {"ByteStorage", 1, DType::kUInt8},
+      {"BoolStorage", 1, DType::kBool},
+      {"IntStorage", 4, DType::kInt32},
+      {"DoubleStorage", 8, DType::kFloat32, convert_stored_number<double, float>},
+      {"LongStorage", 8, DType::kInt64},
+      {"ShortStorage", 2, DType::kInt32, convert_stored_number<int16_t, int32_t>},
+      {"CharStorage", 1, DType::kInt32, convert_stored_number<int8_t, int32_t>}};
   for (const StorageClass& each : kClasses) {
     if (value.text == each.name) return &each;
   }
   return nullptr;
 }
 
-// Fills `tensor` from strided numbers of another type. False if one of them does not fit.
-bool convert_into(const Tensor& tensor, const StorageClass& type, const char* stored, const Shape& strides) {
+// Fills `tensor` from strided numbers of another type, all of which fit.
+void convert_into(const Tensor& tensor, const StorageClass& type, const char* stored, const Shape& strides) {
   std::vector<std::byte> converted(tensor.numel() * size_of(tensor.dtype()));
   for (size_t i = 0; i * size_of(type.dtype) < converted.size(); ++i) {
     int64_t at = 0;
@@ -71,10 +72,9 @@ bool convert_into(const Tensor& tensor, const StorageClass& type, const char* st
       at += rest % tensor.shape()[axis] * strides[axis];
     }
     const auto* from = reinterpret_cast<const std::byte*>(stored) + at * type.bytes;
-    if (!type.convert(from, &converted[i * size_of(type.dtype)])) return false;
+    type.convert(from, &converted[i * size_of(type.dtype)]);
   }
   upload(tensor, converted);
-  return true;
 }
 
 std::string name_of(const PickleValue& value, std::string_view prefix = {}) {
@@ -171,7 +171,7 @@ class Collector {
     const char* first = stored.data() + offset * type->bytes;
     if (type->convert == nullptr)
       return tensor.copy_from(wrap(const_cast<char*>(first), shape, type->dtype, {strides}));
-    if (!convert_into(tensor, *type, first, strides)) network_.tensors.erase(name);
+    convert_into(tensor, *type, first, strides);
   }
 
   const ReadStorage& read_storage_;

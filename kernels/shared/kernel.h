@@ -26,7 +26,9 @@ using SharedFamilies =
     TypeList<struct ElementwiseKernels, struct UnaryKernels, struct DropoutKernels, struct IndexingKernels,
              struct ReductionKernels, struct SoftmaxKernels, struct BatchNormKernels, struct NormalizationKernels,
              struct UpdateKernels, struct SpatialKernels, struct ResampleKernels, struct ComposeKernels,
-             struct DetectionKernels, struct MultiboxKernels, struct NmsKernels>;
+             struct DetectionKernels, struct MultiboxKernels, struct NmsKernels, struct MathKernels,
+             struct IntegerKernels, struct SequenceKernels, struct ScanKernels, struct SortKernels,
+             struct ScatterKernels, struct RearrangeKernels, struct GridSampleKernels>;
 // A back end implements these in its own way.
 struct LibraryKernels;
 struct FusedKernels;

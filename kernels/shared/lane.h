@@ -39,7 +39,7 @@
 
 namespace berth::kernels {
 
-// Elements in a device's memory. An optional operand that is absent has no data.
+// Elements in a device's memory. An optional operand that is absent has no data. Bool is labelled uint8.
 struct Buffer {
   void* data = nullptr;
   DType dtype = DType::kFloat32;
@@ -129,6 +129,7 @@ BERTH_KERNEL L load(Buffer from, int64_t index) {
     if (from.dtype == DType::kFloat32) return static_cast<const float*>(from.data)[index];
     if (from.dtype == DType::kUInt8) return static_cast<const uint8_t*>(from.data)[index];
     if (from.dtype == DType::kInt32) return static_cast<float>(static_cast<const int32_t*>(from.data)[index]);
+    if (from.dtype == DType::kInt64) return static_cast<float>(static_cast<const int64_t*>(from.data)[index]);
     const uint16_t bits = static_cast<const uint16_t*>(from.data)[index];
     return from.dtype == DType::kBFloat16 ? from_bfloat16(bits) : from_float16(bits);
   } else {
@@ -144,6 +145,8 @@ BERTH_KERNEL void store(Buffer to, int64_t index, float value) {
     static_cast<uint8_t*>(to.data)[index] = static_cast<uint8_t>(min(max(0.0F, value), 255.0F));
   } else if (to.dtype == DType::kInt32) {
     static_cast<int32_t*>(to.data)[index] = value >= 0x1p31F ? INT32_MAX : static_cast<int32_t>(max(-0x1p31F, value));
+  } else if (to.dtype == DType::kInt64) {
+    static_cast<int64_t*>(to.data)[index] = value >= 0x1p63F ? INT64_MAX : static_cast<int64_t>(max(-0x1p63F, value));
   } else {
     static_cast<uint16_t*>(to.data)[index] = to.dtype == DType::kBFloat16 ? to_bfloat16(value) : to_float16(value);
   }

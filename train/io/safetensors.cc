@@ -43,14 +43,14 @@ constexpr StoredType kStoredTypes[] = {{"F32", 4, DType::kFloat32},
                                        {"F16", 2, DType::kFloat16},
                                        {"U8", 1, DType::kUInt8},
                                        {"I32", 4, DType::kInt32},
-                                       {"F64", 8, DType::kFloat32, convert_stored_number<double>},
-                                       {"I64", 8, DType::kInt32, convert_stored_number<int64_t>},
-                                       {"U64", 8, DType::kInt32, convert_stored_number<uint64_t>},
-                                       {"U32", 4, DType::kInt32, convert_stored_number<uint32_t>},
-                                       {"I16", 2, DType::kInt32, convert_stored_number<int16_t>},
-                                       {"U16", 2, DType::kInt32, convert_stored_number<uint16_t>},
-                                       {"I8", 1, DType::kInt32, convert_stored_number<int8_t>},
-                                       {"BOOL", 1, DType::kUInt8}};
+                                       {"F64", 8, DType::kFloat32, convert_stored_number<double, float>},
+                                       {"I64", 8, DType::kInt64},
+                                       {"U64", 8, DType::kInt64, convert_stored_number<uint64_t, int64_t>},
+                                       {"U32", 4, DType::kInt64, convert_stored_number<uint32_t, int64_t>},
+                                       {"I16", 2, DType::kInt32, convert_stored_number<int16_t, int32_t>},
+                                       {"U16", 2, DType::kInt32, convert_stored_number<uint16_t, int32_t>},
+                                       {"I8", 1, DType::kInt32, convert_stored_number<int8_t, int32_t>},
+                                       {"BOOL", 1, DType::kBool}};
 
 std::string last_error() { return std::generic_category().message(errno); }
 

@@ -26,7 +26,7 @@ class SafetensorsReader {
   const Metadata& metadata() const { return metadata_; }
   bool checksummed() const { return checksummed_; }
   const std::vector<Entry>& entries() const { return entries_; }  // In the order of their bytes.
-  // Onto the current device. The entry has a dtype. Undefined if it has an integer that int32 cannot hold.
+  // Onto the current device. The entry has a dtype. Undefined if it has an integer that int64 cannot hold.
   Tensor read(const Entry& entry);
 
  private:

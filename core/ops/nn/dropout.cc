@@ -6,17 +6,20 @@
 
 namespace berth {
 
-DropoutMask::DropoutMask(const Op& op, float probability, const Tensor& random_state) : probability_(probability) {
-  op.require(probability >= 0 && probability <= 1, "the dropout probability is {}, expected 0 to 1", probability);
-  if (!drops()) return;
+Tensor draw_key(const Op& op, const Tensor& random_state) {
   op.require(random_state.defined() && random_state.dtype() == DType::kFloat32 && random_state.shape() == Shape{4} &&
                  random_state.is_contiguous(),
              "the random state is {}, expected one from make_random_state()",
              random_state.defined() ? to_string(random_state) : "an undefined tensor");
-  key_ = allocate(random_state.device(), {2}, DType::kInt32);
-  runtime::launch(key_.device(), kernels::DrawKey{{1}, data(random_state), data<uint64_t>(key_)});
+  const Tensor key = allocate(random_state.device(), {}, DType::kInt64);
+  runtime::launch(key.device(), kernels::DrawKey{{1}, data(random_state), data<uint64_t>(key)});
   note_write(random_state);
-  key_ = op.input(key_, "the key");
+  return op.input(key, "the key");
+}
+
+DropoutMask::DropoutMask(const Op& op, float probability, const Tensor& random_state) : probability_(probability) {
+  op.require(probability >= 0 && probability <= 1, "the dropout probability is {}, expected 0 to 1", probability);
+  if (drops()) key_ = draw_key(op, random_state);
 }
 
 void DropoutMask::apply(const Target& out, const Tensor& x, uint64_t part) const {

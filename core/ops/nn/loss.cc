@@ -5,6 +5,7 @@
 #include "berth/core/ops/reduction.h"
 #include "berth/core/ops/softmax.h"
 #include "core/ops/building_blocks.h"
+#include "kernels/shared/elementwise/math.h"
 #include "kernels/shared/reduction/softmax.h"
 
 namespace berth {
@@ -109,8 +110,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEnt
   const Tensor weights = as_packed(optional_parameter(op, options.weights, "the weight of each class", {cols(x)}));
   const Shape samples(std::span(x.shape().begin(), x.rank() - 1));
   op.require(wanted.shape() == (is_floating(wanted.dtype()) ? x.shape() : samples),
-             "the targets are {}, expected int32 or uint8 classes of shape {}, or probabilities of shape {}", wanted,
-             samples, x.shape());
+             "the targets are {}, expected integer classes of shape {}, or probabilities of shape {}", wanted, samples,
+             x.shape());
   if (is_floating(wanted.dtype())) return against_probabilities(x, wanted, options);
   return against_classes(op, x, index_input(op, wanted, "the targets", cols(x), options.ignore_index), weights,
                          options);
@@ -145,6 +146,15 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
                plain.shape());
   const auto wide = [](const Tensor& x) { return cast(x, DType::kFloat32); };
   return reduced(plain + (wide(positive_weights) - 1) * wide(targets) * softplus(-wide(logits)), reduction);
+}
+
+Tensor kl_div(const Tensor& log_probabilities, const Tensor& targets, const KlDivOptions& options) {
+  const Reduction reduction = options.reduction == KlDivOptions::kMean   ? Reduction::kMean
+                              : options.reduction == KlDivOptions::kNone ? Reduction::kNone
+                                                                         : Reduction::kSum;
+  const Tensor loss =
+      pointwise({"kl_div", "KlDiv"}, kernels::KlDivergence{options.log_target}, log_probabilities, targets, reduction);
+  return options.reduction == KlDivOptions::kBatchMean && targets.rank() > 0 ? loss / targets.size(0) : loss;
 }
 
 }  // namespace berth

@@ -23,6 +23,10 @@ void load_converted(void* data, DType dtype, int64_t index, Register* values, in
       Integers integers;
       std::memcpy(&integers, static_cast<int32_t*>(data) + index, sizeof integers);
       values[i] = __builtin_convertvector(integers, Register);
+    } else if (dtype == DType::kInt64) {
+      float floats[kRegisterWidth];
+      Lanes<float>{floats} = Lanes<int64_t>(static_cast<int64_t*>(data) + index).cast<float>();
+      values[i] = simd::ploadu<Register>(floats);
     } else {
       float floats[kRegisterWidth];
       Lanes<float>{floats} = Lanes<Eigen::half>(static_cast<Eigen::half*>(data) + index).cast<float>();
@@ -35,7 +39,7 @@ void store_converted(void* data, DType dtype, int64_t index, const Register* val
   for (int i = 0; i < count; ++i, index += kRegisterWidth) {
     if (dtype == DType::kUInt8) {
       store_bytes(data, index, values[i]);
-    } else if (dtype == DType::kInt32) {
+    } else if (!is_floating(dtype)) {
       for (int lane = 0; lane < kRegisterWidth; ++lane) store(Buffer{data, dtype}, index + lane, values[i][lane]);
     } else {
       float floats[kRegisterWidth];

@@ -70,50 +70,6 @@ struct Gather : MapKernel {
   }
 };
 
-// Adds packed dy[outer, count, cols] to packed dx[outer, size, cols] along the middle axis, in order. So that no two
-// rows add to one element, each has one outer index and one of `shards` remainders of the indices.
-struct ScatterAdd : RowKernel {
-  Buffer dy;
-  const int32_t* indices = nullptr;
-  bool index_per_element = false;  // Then they have dy's shape and there is one shard. Otherwise they are [count].
-  int64_t count = 0;
-  int64_t size = 0;
-  int64_t shards = 1;  // A power of two.
-  int64_t skipped = -1;
-  float* dx = nullptr;
-
-  template <class ThreadGroup>
-  BERTH_KERNEL void run(int64_t row, const ThreadGroup& group) const {
-    const int64_t outer = row / shards;
-    const int64_t shard = row % shards;
-    const auto add = [&]<class L>(L /*lane*/, int64_t from, int64_t index, int64_t col) {
-      const int64_t at = (outer * size + index) * cols + col;
-      store(dx, at, load<L>(dx, at) + load<L>(dy, from + col));
-    };
-    if (cols == 1) {
-      for (int64_t i = 0; group.leads() && i < count; ++i) {
-        const int32_t index = indices[index_per_element ? outer * count + i : i];
-        if (is_below(index, size) && index != skipped) dx[outer * size + index] += load<float>(dy, outer * count + i);
-      }
-      return;
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      const int64_t from = (outer * count + i) * cols;
-      if (index_per_element) {
-        group.for_each(cols, [&]<class L>(L /*lane*/, int64_t first) {
-          for (int64_t col = first; col < first + kWidth<L>; ++col) {
-            const int32_t index = indices[from + col];
-            if (is_below(index, size)) add(0.0F, from, index, col);
-          }
-        });
-      } else if (const int32_t index = indices[i];
-                 (index & (shards - 1)) == shard && is_below(index, size) && index != skipped) {
-        group.for_each(cols, [&](auto lane, int64_t col) { add(lane, from, index, col); });
-      }
-    }
-  }
-};
-
-BERTH_KERNEL_FAMILY(IndexingKernels, CheckIndices, CheckRange, Gather, ScatterAdd);
+BERTH_KERNEL_FAMILY(IndexingKernels, CheckIndices, CheckRange, Gather);
 
 }  // namespace berth::kernels

@@ -66,7 +66,7 @@ struct AddParts : IndexedKernel {
 };
 
 // kFind gives the first position of a value that is sought, or of a NaN, and infinity if there is none.
-enum class Fold : uint8_t { kSum, kMax, kMin, kFind };
+enum class Fold : uint8_t { kSum, kMax, kMin, kFind, kProduct };
 
 // Folds pieces of the middle axis of a packed [outer, length, inner] into a packed [outer, pieces, inner].
 struct FoldOperands {
@@ -116,6 +116,9 @@ struct FoldAlongRows : RowKernel {
       result = group.fold(piece.count, INFINITY, smaller, [&]<class L>(L lane, int64_t col) {
         return in.if_found(value(lane, col), L(wanted), count_from<L>(piece.first + col));
       });
+    } else if (in.fold == Fold::kProduct) {
+      result = group.fold(
+          piece.count, 1.0F, [](auto a, auto b) { return a * b; }, value);
     } else if (in.fold == Fold::kMax) {
       result = group.fold(
           piece.count, -INFINITY, [](auto a, auto b) { return maximum(a, b); }, value);
@@ -135,24 +138,27 @@ struct FoldDownColumns : MapKernel {
 
   template <class L>
   BERTH_KERNEL void map(const FoldOperands::Piece& piece, int64_t col) const {
-    L result(in.fold == Fold::kSum ? 0 : in.fold == Fold::kMax ? -INFINITY : INFINITY);
+    L result(in.fold == Fold::kSum ? 0 : in.fold == Fold::kProduct ? 1 : in.fold == Fold::kMax ? -INFINITY : INFINITY);
     const L wanted = in.fold == Fold::kFind ? load<L>(in.sought, piece.outer * cols + col) : result;
     for (int64_t at = piece.first; at < piece.first + piece.count; ++at) {
       L value = load<L>(in.x, (piece.outer * in.length + at) * cols + col);
       if (in.fold == Fold::kFind) value = in.if_found(value, wanted, L(static_cast<float>(at)));
-      result = in.fold == Fold::kSum   ? result + value
-               : in.fold == Fold::kMax ? maximum(result, value)
-                                       : minimum(result, value);
+      result = in.fold == Fold::kSum       ? result + value
+               : in.fold == Fold::kProduct ? result * value
+               : in.fold == Fold::kMax     ? maximum(result, value)
+                                           : minimum(result, value);
     }
     store(Matrix{in.out, cols}, piece.row, col, result * L(in.scale), in.accumulate);
   }
 };
 
 // Folds pieces of the rows of packed integers [outer, length] exactly, in 64 bits. It has an index for each piece. The
-// first pass reads `x`, later ones read the `partial` results of the pass before, and the last writes int32.
+// first pass reads `x`, later ones read the `partial` results of the pass before, and the last writes int32, or
+// int64 if `x` is that.
 struct FoldIntegers : IndexedKernel {
-  Fold fold = Fold::kSum;  // Not kFind.
-  // Gives the position of the first extreme. Until the end, a value is the high half and its position the low half.
+  Fold fold = Fold::kSum;  // Or kMax or kMin.
+  // Gives the position of the first extreme, but not of int64. Until the end, a value is the high half and its position
+  // the low half.
   bool position = false;
   Buffer x;
   const int64_t* partial = nullptr;
@@ -164,6 +170,7 @@ struct FoldIntegers : IndexedKernel {
 
   BERTH_KERNEL int64_t term(int64_t start, int64_t at) const {
     if (partial != nullptr) return partial[start + at];
+    if (x.dtype == DType::kInt64) return static_cast<const int64_t*>(x.data)[start + at];
     const int64_t value = x.dtype == DType::kUInt8 ? static_cast<const uint8_t*>(x.data)[start + at]
                                                    : static_cast<const int32_t*>(x.data)[start + at];
     return position ? value * (int64_t{1} << 32) + (fold == Fold::kMax ? INT32_MAX - at : at) : value;
@@ -177,9 +184,10 @@ struct FoldIntegers : IndexedKernel {
     int64_t result = fold == Fold::kSum ? 0 : term(start, first);
     for (int64_t at = first; at < end; ++at) {
       const int64_t value = term(start, at);
-      result = fold == Fold::kSum ? result + value : (value > result) == (fold == Fold::kMax) ? value : result;
+      const auto sum = static_cast<int64_t>(static_cast<uint64_t>(result) + static_cast<uint64_t>(value));
+      result = fold == Fold::kSum ? sum : (value > result) == (fold == Fold::kMax) ? value : result;
     }
-    if (pieces > 1) {
+    if (pieces > 1 || x.dtype == DType::kInt64) {
       static_cast<int64_t*>(out)[index] = result;
       return;
     }

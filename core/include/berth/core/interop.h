@@ -15,12 +15,15 @@ struct DLManagedTensor;  // Of <dlpack/dlpack.h>.
 namespace berth {
 
 template <class T>
-concept Element = std::is_same_v<T, float> || std::is_same_v<T, uint8_t> || std::is_same_v<T, int32_t>;
+concept Element = std::is_same_v<T, float> || std::is_same_v<T, uint8_t> || std::is_same_v<T, int32_t> ||
+    std::is_same_v<T, int64_t> || std::is_same_v<T, bool>;
 
 template <Element T>
-inline constexpr DType kDTypeOf = std::is_same_v<T, float>
-                                      ? DType::kFloat32
-                                      : (std::is_same_v<T, uint8_t> ? DType::kUInt8 : DType::kInt32);
+inline constexpr DType kDTypeOf = std::is_same_v<T, float>     ? DType::kFloat32
+                                  : std::is_same_v<T, uint8_t> ? DType::kUInt8
+                                  : std::is_same_v<T, int32_t> ? DType::kInt32
+                                  : std::is_same_v<T, int64_t> ? DType::kInt64
+                                                               : DType::kBool;
 
 struct WrapOptions {
   std::optional<Shape> strides;  // In elements, and not negative. Row-major if left out.

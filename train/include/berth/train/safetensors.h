@@ -15,7 +15,7 @@ struct TensorFile {
   std::map<std::string, Tensor> tensors;
   Metadata metadata;  // UTF-8, like the names.
   // Filled by loading and ignored by saving: the tensors that no Tensor can hold, each with its type in the file. They
-  // have integers beyond int32, too many axes, or a type such as "F8_E4M3".
+  // have integers beyond int64, too many axes, or a type such as "F8_E4M3".
   std::map<std::string, std::string> skipped;
 };
 
@@ -40,8 +40,8 @@ struct Snapshot {
   void save(const std::filesystem::path& path) const;
 };
 
-// Puts the tensors on the current device: float64 as float32, bool as uint8, and other integers than uint8 as int32. A
-// file that is malformed, cut, or at odds with its checksum is a FileError before any tensor is made.
+// Puts the tensors on the current device: float64 as float32, uint32 and uint64 as int64, and int8, int16 and uint16 as
+// int32. A file that is malformed, cut, or at odds with its checksum is a FileError before any tensor is made.
 TensorFile load_safetensors(const std::filesystem::path& path);
 
 }  // namespace berth

@@ -14,7 +14,7 @@ struct CrossEntropyOptions {
   Reduction reduction = Reduction::kMean;
 };
 
-// The classes are the last axis of `logits`. `targets` holds int32 or uint8 class numbers in the shape of the other
+// The classes are the last axis of `logits`. `targets` holds integer class numbers in the shape of the other
 // axes, or floating probabilities in the logits' own shape. A class out of range is treated as indexing.h says.
 Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options = {});
 
@@ -27,5 +27,16 @@ Tensor binary_cross_entropy(const Tensor& probabilities, const Tensor& targets, 
 // `positive_weights` is optional, and broadcasts to the logits.
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
                                         Reduction reduction = Reduction::kMean, const Tensor& positive_weights = {});
+
+struct KlDivOptions {
+  // kBatchMean divides the sum by the size of the first axis, which gives the mean divergence of a batch of
+  // distributions. kMean, which is PyTorch's default, divides it by the number of elements.
+  enum Reduction : uint8_t { kMean, kSum, kNone, kBatchMean };
+  Reduction reduction = kMean;
+  bool log_target = false;  // Whether the targets are logarithms too.
+};
+
+// targets * (log(targets) - log_probabilities), which is zero where the target is.
+Tensor kl_div(const Tensor& log_probabilities, const Tensor& targets, const KlDivOptions& options = {});
 
 }  // namespace berth

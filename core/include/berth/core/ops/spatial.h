@@ -38,4 +38,20 @@ Tensor resize(const Tensor& x, Size2 size, Interpolation interpolation = Interpo
 // Repeats each pixel `factor` times along both axes.
 Tensor upsample_nearest(const Tensor& x, int factor, const Tensor& into = {});
 
+// From [N, H, W, C * factor^2] to [N, H * factor, W * factor, C], and back. The channels are in PyTorch's order.
+Tensor pixel_shuffle(const Tensor& x, int factor);
+Tensor pixel_unshuffle(const Tensor& x, int factor);
+
+struct GridSampleOptions {
+  enum Mode : uint8_t { kBilinear, kNearest };
+  enum Padding : uint8_t { kZeros, kBorder, kReflection };
+  Mode mode = kBilinear;
+  Padding padding = kZeros;
+  bool align_corners = false;  // Whether -1 and 1 are the centres of the outer pixels, and not their outer edges.
+};
+
+// Samples x[N, H, W, C] at the points of grid[N, H', W', 2], to [N, H', W', C]. A point is x and then y, from -1 at the
+// image's left or top to 1 at its right or bottom. The grid may have another floating dtype, and has a gradient too.
+Tensor grid_sample(const Tensor& x, const Tensor& grid, const GridSampleOptions& options = {});
+
 }  // namespace berth
