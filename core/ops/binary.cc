@@ -1,4 +1,6 @@
 // The elementwise ops of two or three operands.
+#include <utility>
+
 #include "berth/core/ops/elementwise.h"
 #include "berth/core/ops/layout.h"
 #include "berth/core/ops/precision.h"

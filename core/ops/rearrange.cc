@@ -155,7 +155,6 @@ Tensor pixel_shuffle(const Tensor& x, int factor) {
 }
 
 Tensor pixel_unshuffle(const Tensor& x, int factor) {
-  BERTH_TRACE_OP("pixel_unshuffle", pixel_unshuffle(x, factor), x, factor);
   const Op op("pixel_unshuffle", x.device());
   require_shuffled_image(op, x, factor);
   const Shape& in = x.shape();

@@ -1,6 +1,8 @@
 // Running sums and products, and the product whose gradient they give.
 #include "kernels/shared/reduction/scan.h"
 
+#include <utility>
+
 #include "berth/core/ops/layout.h"
 #include "berth/core/ops/reduction.h"
 #include "core/op_trace.h"

@@ -45,19 +45,24 @@ TEST(Safetensors, ConvertsTheTypesThatTensorsLack) {
   };
   const std::string header = R"({"ids": {"dtype": "I64", "shape": [2], "data_offsets": [0, 16]},
       "weight": {"dtype": "F64", "shape": [2], "data_offsets": [16, 32]},
-      "huge": {"dtype": "I64", "shape": [1], "data_offsets": [32, 40]},
+      "huge": {"dtype": "U64", "shape": [1], "data_offsets": [32, 40]},
       "mask": {"dtype": "BOOL", "shape": [2], "data_offsets": [40, 42]},
       "small": {"dtype": "I8", "shape": [2], "data_offsets": [42, 44]}})";
   const ScratchFolder folder;
   const TensorFile file = load_safetensors(
-      folder.write("wide", with_header(header, 0) + bytes({int64_t{INT32_MAX}, int64_t{-3}}) + bytes({0.1, -2.0}) +
-                               bytes({int64_t{1} << 31}) + bytes({true, false}) + bytes({int8_t{-128}, int8_t{5}})));
-  EXPECT_EQ(file.tensors.at("ids").to_integers(), (std::vector{INT32_MAX, -3}));
+      folder.write("wide", with_header(header, 0) + bytes({INT64_MAX, int64_t{-3}}) + bytes({0.1, -2.0}) +
+                               bytes({uint64_t{1} << 63}) + bytes({true, false}) + bytes({int8_t{-128}, int8_t{5}})));
+  EXPECT_EQ(file.tensors.at("ids").to_int64s(), (std::vector<int64_t>{INT64_MAX, -3}));
   EXPECT_EQ(file.tensors.at("weight").to_vector(), (std::vector{0.1F, -2.0F}));
-  EXPECT_EQ(file.tensors.at("mask").dtype(), DType::kUInt8);
+  EXPECT_EQ(file.tensors.at("mask").dtype(), DType::kBool);
   EXPECT_EQ(file.tensors.at("mask").to_integers(), (std::vector{1, 0}));
   EXPECT_EQ(file.tensors.at("small").to_integers(), (std::vector{-128, 5}));
-  EXPECT_EQ(file.skipped, (std::map<std::string, std::string>{{"huge", "I64"}}));
+  EXPECT_EQ(file.skipped, (std::map<std::string, std::string>{{"huge", "U64"}}));
+
+  const fs::path again = folder.write("again", "");
+  save_safetensors(again, file);
+  EXPECT_THAT(contents_of(again), testing::AllOf(testing::HasSubstr("\"I64\""), testing::HasSubstr("\"BOOL\"")));
+  EXPECT_EQ(load_safetensors(again).tensors.at("ids").to_int64s(), (std::vector<int64_t>{INT64_MAX, -3}));
 }
 
 // make_golden.py checks that Python reads berth.safetensors.

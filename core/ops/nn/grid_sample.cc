@@ -60,7 +60,7 @@ class Sampling {
   kernels::GridAxis down_;
   Tensor pixels_;
   Tensor weights_;
-  kernels::Taps taps_;
+  kernels::GridTaps taps_;
 };
 
 }  // namespace

@@ -110,8 +110,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEnt
   const Tensor weights = as_packed(optional_parameter(op, options.weights, "the weight of each class", {cols(x)}));
   const Shape samples(std::span(x.shape().begin(), x.rank() - 1));
   op.require(wanted.shape() == (is_floating(wanted.dtype()) ? x.shape() : samples),
-             "the targets are {}, expected integer classes of shape {}, or probabilities of shape {}", wanted, samples,
-             x.shape());
+             "the targets are {}, expected int32, int64 or uint8 classes of shape {}, or probabilities of shape {}",
+             wanted, samples, x.shape());
   if (is_floating(wanted.dtype())) return against_probabilities(x, wanted, options);
   return against_classes(op, x, index_input(op, wanted, "the targets", cols(x), options.ignore_index), weights,
                          options);

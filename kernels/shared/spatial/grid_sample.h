@@ -37,7 +37,7 @@ struct GridAxis {
 
 // A point's pixels within its image, or -1 outside, and their weights. There is one of each for the nearest pixel, and
 // otherwise there are four: two above, and then two below.
-struct Taps {
+struct GridTaps {
   int32_t* pixels = nullptr;
   float* weights = nullptr;
   int count = 4;
@@ -50,7 +50,7 @@ struct FindTaps : MapKernel {
   const float* grid = nullptr;
   GridAxis across;
   GridAxis down;
-  Taps taps;
+  GridTaps taps;
 
   BERTH_KERNEL bool repeatable() const { return true; }
 
@@ -97,7 +97,7 @@ struct SampledImages {
   Buffer x;
   uint32_t pixels = 0;  // In one image.
   uint32_t points = 0;  // For one image.
-  Taps taps;
+  GridTaps taps;
 
   BERTH_KERNEL int64_t first_pixel(int64_t point) const {
     return int64_t{static_cast<uint32_t>(point) / points} * pixels;

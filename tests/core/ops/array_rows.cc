@@ -54,6 +54,22 @@ void add_unary_rows(std::vector<Row>& rows) {
       {"tanh near zero", tanh, IS(std::tanh(x)), -1e-3, 1e-3},
       {"hardsigmoid", hardsigmoid, IS(math::relu6(x + 3) / 6)},
       {"hardswish", hardswish, IS(x * math::relu6(x + 3) / 6)},
+      {"sin", sin, IS(std::sin(x))},
+      {"cos", cos, IS(std::cos(x))},
+      {"sin near zero", sin, IS(std::sin(x)), -1e-3, 1e-3},
+      {"atan", atan, IS(std::atan(x)), -3, 4},
+      {"erf", erf, IS(std::erf(x)), -2, 3},
+      {"erf near zero", erf, IS(std::erf(x)), -1e-3, 1e-3},
+      {"log1p", log1p, IS(std::log1p(x)), -0.9},
+      {"log1p near zero", log1p, IS(std::log1p(x)), -1e-3, 1e-3},
+      {"expm1", expm1, IS(std::expm1(x)), -2, 1},
+      {"expm1 near zero", expm1, IS(std::expm1(x)), -1e-3, 1e-3},
+      {"rsqrt", rsqrt, IS(1 / std::sqrt(x)), 0.05},
+      {"floor", floor, IS(std::floor(x))},
+      {"ceil", ceil, IS(std::ceil(x))},
+      {"round", round, IS(std::nearbyint(x))},
+      {"trunc", trunc, IS(std::trunc(x))},
+      {"sign", sign, IS((x > 0) - (x < 0))},
       {"negate", OF(-x), IS(-x)},
       {"number minus", OF(2 - x), IS(2 - x)},
       {"minus number", OF(x - 0.5), IS(x - 0.5)},
@@ -61,8 +77,9 @@ void add_unary_rows(std::vector<Row>& rows) {
       {"over number", OF(x / 3.0F), IS(x / 3)},
       {"maximum with a number", OF(maximum(x, 1)), IS(std::max(x, 1.0))}};
   // A gelu's minus infinity times zero is left out: PyTorch gives NaN for it.
-  const std::string_view special[] = {"abs",   "exp",   "log",        "sqrt", "pow 3",
-                                      "pow 0", "clamp", "leaky_relu", "elu",  "tanh"};
+  const std::string_view special[] = {"abs",   "exp",   "log",  "sqrt",  "pow 3", "pow 0", "clamp", "leaky_relu",
+                                      "elu",   "tanh",  "sin",  "cos",   "atan",  "erf",   "log1p", "expm1",
+                                      "rsqrt", "floor", "ceil", "round", "trunc", "sign"};
   for (const Case& each : cases) {
     Row row{
         each.name, {in({2, 59}, each.low, each.high)}, CALL(each.call(x[0])), MATH(math::map(x[0], each.reference))};
@@ -72,6 +89,24 @@ void add_unary_rows(std::vector<Row>& rows) {
     row.inputs = {with_nan_and_infinity({79})};
     rows.push_back(row);
   }
+  const Input odd = with_nan_and_infinity({79});
+  const Input halves = {.shape = {8}, .differentiable = false, .values = {-2.5, -1.5, -0.5, 0.5, 1.5, 2.5, 3, 4096}};
+  const RowOptions exact = {.result = DType::kFloat32, .tolerance = 0};
+  rows.insert(rows.end(),
+              {{"isnan", {odd}, CALL(isnan(x[0])), MATH(math::map(x[0], IS(std::isnan(x)))), kMask},
+               {"isinf", {odd}, CALL(isinf(x[0])), MATH(math::map(x[0], IS(std::isinf(x)))), kMask},
+               {"isfinite", {odd}, CALL(isfinite(x[0])), MATH(math::map(x[0], IS(std::isfinite(x)))), kMask},
+               {"round of halves", {halves}, CALL(round(x[0])), MATH(math::map(x[0], IS(std::nearbyint(x))))},
+               {"floor around 2^23",
+                {fixed({79}, -1e7, 2e7)},
+                CALL(floor(x[0])),
+                MATH(math::map(x[0], IS(std::floor(x)))),
+                exact},
+               {"cos far from zero",
+                {fixed({179}, -5e4, 9e4)},
+                CALL(cos(x[0])),
+                MATH(math::map(x[0], IS(std::cos(x)))),
+                {.result = DType::kFloat32, .tolerance = 2e-7}}});
 }
 
 void add_binary_rows(std::vector<Row>& rows) {
@@ -114,6 +149,40 @@ void add_binary_rows(std::vector<Row>& rows) {
   add({"divide", operator/, std::divides()}, " of integers", mixed, {.result = DType::kFloat32});
   add({"multiply", operator*, std::multiplies()}, " by a mask", {in({2, 59}), fixed({59}, 0, 2, DType::kUInt8)}, {});
   add({"add", operator+, std::plus()}, " to a float32 scalar", {parameter({}), in({2, 59})}, {});
+
+  const std::vector<Input> wide = {fixed({2, 83}, -4, 4, DType::kInt64), fixed({83}, -4, 4, DType::kInt32)};
+  add(comparisons[3], " of int64", wide, kMask);
+  add({"multiply", operator*, std::multiplies()}, " of int64", wide, {.result = DType::kInt64});
+  add({"multiply", operator*, std::multiplies()}, " by int64", {in({83}), wide[0]}, {});
+
+  const auto angle = [](double y, double x) { return std::atan2(y, x); };
+  const std::vector<float> edges = {0, -0.0F, 1, -1, INFINITY, -INFINITY, NAN};
+  rows.push_back(
+      {"atan2", {in({2, 59}, -2, 3), in({59}, -2, 3)}, CALL(atan2(x[0], x[1])), MATH(math::zip(x[0], x[1], angle))});
+  rows.push_back({"atan2 of zeros and infinity",
+                  {{.shape = {7, 1}, .differentiable = false, .values = edges},
+                   {.shape = {7}, .differentiable = false, .values = edges}},
+                  CALL(atan2(x[0], x[1])),
+                  MATH(math::zip(x[0], x[1], angle))});
+
+  const auto divergence = [](double x, double t) { return t == 0 ? 0 : t * (std::log(t) - x); };
+  const auto of_logarithms = [](double x, double t) { return std::exp(t) * (t - x); };
+  const RowOptions loss = {.result = DType::kFloat32};
+  rows.insert(rows.end(), {{"kl_div by batch",
+                            {in({4, 19}, -4, 0), in({4, 19}, 0.05, 1)},
+                            CALL(kl_div(x[0], x[1], {.reduction = KlDivOptions::kBatchMean})),
+                            MATH(math::map(math::sum(math::zip(x[0], x[1], divergence)), IS(x / 4))),
+                            loss},
+                           {"kl_div of zeros",
+                            {in({4, 19}, -4, 0), fixed({4, 19}, 0, 2, DType::kUInt8)},
+                            CALL(kl_div(x[0], x[1])),
+                            MATH(math::mean(math::zip(x[0], x[1], divergence))),
+                            loss},
+                           {"kl_div of logarithms",
+                            {in({4, 19}, -4, 0), in({4, 19}, -4, 0)},
+                            CALL(kl_div(x[0], x[1], {.reduction = KlDivOptions::kNone, .log_target = true})),
+                            MATH(math::zip(x[0], x[1], of_logarithms)),
+                            loss}});
 
   const Input mask = fixed({2, 59}, 0, 2, DType::kUInt8);
   const auto where_true = [](const Array& condition, const Array& a, const Array& b) {

@@ -31,6 +31,7 @@ struct Variant {
   bool for_large_rows = false;
   bool into = false;
   bool reused = false;
+  bool retained = false;
   Wanted wanted = Wanted::kEveryGradient;
 };
 
@@ -44,6 +45,7 @@ constexpr Variant kVariants[] = {
     {.name = "shifted by one element", .layout = {.shifted = true}},
     {.name = "into a channel slice", .for_large_rows = true, .into = true},
     {.name = "inputs used three times", .for_large_rows = true, .reused = true},
+    {.name = "a retained graph", .retained = true},
     {.name = "only the first input's gradient", .wanted = Wanted::kFirstGradient},
     {.name = "all but the first input's gradient", .wanted = Wanted::kOtherGradients},
     {.name = "no gradient", .wanted = Wanted::kNoGradient}};
@@ -191,6 +193,7 @@ Outcome run(const Row& row, const Sample& sample, DType dtype, const Variant& va
   EXPECT_EQ(result.requires_grad(), any_wanted);
   if (any_wanted) {
     const Embedded seed(sample.seed, result_dtype, variant.layout);
+    if (variant.retained) result.backward(seed.view(), /*retain_graph=*/true);
     variant.reused ? backward_reused(row, operands, result, seed.view()) : result.backward(seed.view());
     expect_close("the seed, afterwards", seed.read(), sample.seed.values, 0);
   }
@@ -199,7 +202,7 @@ Outcome run(const Row& row, const Sample& sample, DType dtype, const Variant& va
     const Tensor gradient = inputs[i].buffer().grad();
     EXPECT_EQ(gradient.defined(), wants_gradient(row, variant, i)) << "the gradient of input " << i;
     if (gradient.defined()) outcome.gradients[i] = inputs[i].gather(gradient, 0);
-    for (double& value : outcome.gradients[i]) value /= variant.reused ? 2.5 : 1;
+    for (double& value : outcome.gradients[i]) value /= variant.reused ? 2.5 : variant.retained ? 2 : 1;
   }
   return outcome;
 }

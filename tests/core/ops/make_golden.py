@@ -303,6 +303,103 @@ def image_rows() -> Iterator[Row]:
     )
 
 
+def math_rows() -> Iterator[Row]:
+    ranges = {"atan": (-3, 4), "erf": (-2, 3), "log1p": (-0.9, 8), "expm1": (-2, 1), "rsqrt": (0.05, 8)}
+    for name in (*ranges, "sin", "cos", "floor", "ceil", "round", "trunc", "sign"):
+        function = getattr(torch, name)
+        yield name, [noise(0, [2, 59], *ranges.get(name, (-6, 8)))], function
+        yield f"{name} of NaN and infinity", [with_nan_and_infinity([79])], no_gradient(function)
+    for name in ("isnan", "isinf", "isfinite"):
+        yield name, [with_nan_and_infinity([79])], no_gradient(getattr(torch, name))
+    yield "atan2", [noise(0, [2, 59], -2, 3), noise(1, [59], -2, 3)], torch.atan2
+    logarithms = noise(0, [4, 19], -4, 0)
+    yield "kl_div by batch", [logarithms, noise(1, [4, 19], 0.05, 1)], partial(functional.kl_div, reduction="batchmean")
+    of_logarithms = partial(functional.kl_div, reduction="none", log_target=True)
+    yield "kl_div of logarithms", [logarithms, noise(1, [4, 19], -4, 0)], of_logarithms
+
+
+def sorting_rows() -> Iterator[Row]:
+    ties, special = [whole(0, [2, 150], -3, 3)], [with_nan_and_infinity([2, 99])]
+    descending = no_gradient(lambda x: x.argsort(descending=True, stable=True))
+    yield "sort [2, 150] on axis 1 of ties", ties, lambda x: x.sort(stable=True).values
+    yield "argsort descending [2, 150] on axis 1 of ties", ties, descending
+    yield "argsort descending [2, 99] on axis 1 of NaN and infinity", special, descending
+    yield "topk [2, 1301] on axis 1", [noise(0, [2, 1301])], lambda x: x.topk(50).values
+    yield "topk [37, 2, 3] on axis 0", [noise(0, [37, 2, 3])], lambda x: x.topk(1, 0).values
+    yield "cumsum [2, 37, 83] on axis 1", [noise(0, [2, 37, 83])], lambda x: x.cumsum(1)
+    yield "cumprod [3, 59] on axis 1", [noise(0, [3, 59], 0.8, 1.25)], lambda x: x.cumprod(1)
+    yield "cumprod of zeros", [whole(0, [19, 5], -3, 3) * 0.75], lambda x: x.cumprod(1)
+    yield "prod of zeros", [whole(0, [19, 3], -3, 3) * 0.75], lambda x: x.prod(1, keepdim=True)
+    yield "logsumexp over two axes", [noise(0, [3, 4, 19], 90, 120)], lambda x: x.logsumexp((0, -1))
+    yield "logsumexp of NaN and infinity", [with_nan_and_infinity([30, 3])], no_gradient(lambda x: x.logsumexp(1))
+    yield "any", [whole(0, [3, 59], 0, 2)], no_gradient(lambda x: x.any(0))
+    yield "all", [whole(0, [3, 59], -3, 3)], no_gradient(lambda x: x.all(0))
+
+
+def indexing_rows() -> Iterator[Row]:
+    block, source = noise(0, [2, 5, 19]), noise(1, [2, 41, 43])
+    many, one = whole(2, [2, 40, 19], 0, 5).long(), whole(2, [2, 5, 1], 0, 19).long()
+    yield "scatter [2, 40, 19] on axis 1", [block], lambda x: x.scatter(1, many, source.double())
+    yield "scatter_add [2, 40, 19] on axis 1", [block, source], lambda x, s: x.scatter_add(1, many, s[:, :40, :19])
+    yield "scatter without repeats", [block, noise(1, [2, 5, 1])], lambda x, s: x.scatter(2, one, s)
+    yield (
+        "index_add",
+        [noise(0, [7, 75]), noise(1, [9, 75])],
+        lambda x, s: x.index_add(0, whole(2, [9], 0, 7).long(), s),
+    )
+    yield "one_hot", [whole(0, [3, 7], 0, 19)], no_gradient(lambda x: functional.one_hot(x.long(), 19))
+    yield "linspace", [], lambda: torch.linspace(-1, 2, 83)
+
+    def accumulated(x: Tensor, values: Tensor) -> Tensor:
+        indices = whole(2, [3, 1], -4, 4).long(), whole(3, [7], -19, 19).long()
+        return x.transpose(1, 2).index_put(indices, values, accumulate=True).transpose(1, 2)
+
+    def multiplied(x: Tensor, factor: Tensor) -> Tensor:
+        y = x.clone()
+        y[:, 2] = x[:, 2] * factor
+        return y
+
+    x = [noise(0, [4, 5, 19])]
+    yield "index by numbers and slices", x, lambda x: x[-1, None, ..., -17:99:3]
+    yield "index by a tensor", x, lambda x: x[1:, 2, whole(1, [7], -19, 19).long()]
+    yield "index by tensors apart", x, lambda x: x[whole(1, [3, 1], -4, 4).long(), :, whole(2, [7], -19, 19).long()]
+    yield "index by a mask", x, lambda x: x[whole(1, [4, 5], 0, 2).bool()]
+    yield "index_put accumulating", [*x, noise(1, [7, 5])], accumulated
+    yield "masked_fill", x, lambda x: x.masked_fill(whole(1, [5, 19], 0, 2).bool(), -2)
+    yield "multiply a slice in place", [*x, noise(1, [19])], multiplied
+
+
+def rearranging_rows() -> Iterator[Row]:
+    x = [noise(0, [2, 5, 83])]
+    yield "flip two axes", x, lambda x: x.flip(2, 0)
+    yield "roll", x, lambda x: x.roll(7, 1)
+    yield "pad by reflecting", x, lambda x: functional.pad(x, (0, 0, 4, 2), "reflect")
+    yield "pad by replicating", x, lambda x: functional.pad(x, (3, 0), "replicate")
+    yield "pad in a circle", x, lambda x: functional.pad(x, (0, 0, 1, 5), "circular")
+    yield "tril", [noise(0, [2, 21, 83])], lambda x: x.tril(55)
+    yield "triu", [noise(0, [37, 19])], lambda x: x.triu(-3)
+    yield "pixel_shuffle", [noise(0, [2, 3, 5, 76])], lambda x: nhwc(functional.pixel_shuffle(nchw(x), 2))
+    yield "pixel_unshuffle", [noise(0, [2, 6, 3, 5])], lambda x: nhwc(functional.pixel_unshuffle(nchw(x), 3))
+    equations: dict[str, list[list[int]]] = {
+        "bqhd,bkhd->bhqk": [[2, 5, 3, 8], [2, 7, 3, 8]],
+        "ij,jk,k->i": [[5, 7], [7, 19], [19]],
+        "j, i": [[19], [5]],
+        "...ii->...i": [[2, 5, 5]],
+        "...ij,...jk": [[2, 1, 3, 5], [4, 5, 7]],
+    }
+    for equation, shapes in equations.items():
+        yield f"einsum {equation}", [noise(i, shape) for i, shape in enumerate(shapes)], partial(torch.einsum, equation)
+
+    def sampled(mode: str, padding: str, aligned: bool, x: Tensor, grid: Tensor) -> Tensor:
+        return nhwc(functional.grid_sample(nchw(x), grid, mode, padding, aligned))
+
+    for name in ("zeros", "border aligned", "reflection", "reflection aligned", "nearest"):
+        aligned = name.endswith("aligned")
+        mode, padding = ("nearest", "zeros") if name == "nearest" else ("bilinear", name.split()[0])
+        inputs = [noise(0, [2, 5, 4, 3 if aligned else 19]), noise(1, [2, 3, 13, 2], -1.7, 1.7)]
+        yield f"grid_sample {name}", inputs, partial(sampled, mode, padding, aligned)
+
+
 def rows() -> Iterator[Row]:
     yield "silu [3, 7]", [noise(0, [3, 7], -6, 8)], functional.silu
     yield "sigmoid [3, 7]", [noise(0, [3, 7], -6, 4)], torch.sigmoid
@@ -342,6 +439,7 @@ def rows() -> Iterator[Row]:
     yield from batch_norm_rows()
     yield from vision_rows()
     yield from chain(elementwise_rows(), array_rows(), layer_rows(), loss_rows(), image_rows())
+    yield from chain(math_rows(), sorting_rows(), indexing_rows(), rearranging_rows())
 
 
 def sample(name: str, tensor: Tensor) -> str:

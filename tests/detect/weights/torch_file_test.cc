@@ -29,10 +29,10 @@ std::string repeated(std::string_view piece, size_t times) {
   return all;
 }
 
-// The pickle of {"w": a float32 tensor with one axis, in the storage "0"}.
-std::string one_tensor(int32_t offset, int32_t size, int32_t stride) {
+// The pickle of {"w": a tensor with one axis, in the storage "0"}.
+std::string one_tensor(int32_t offset, int32_t size, int32_t stride, const std::string& type = "Float") {
   const auto number = [](int32_t value) { return "J" + std::string(reinterpret_cast<const char*>(&value), 4); };
-  return "}" + text("w") + "ctorch._utils\n_rebuild_tensor_v2\n((" + text("storage") + "ctorch\nFloatStorage\n" +
+  return "}" + text("w") + "ctorch._utils\n_rebuild_tensor_v2\n((" + text("storage") + "ctorch\n" + type + "Storage\n" +
          text("0") + "tQ" + number(offset) + number(size) + "\x85" + number(stride) + "\x85tRs.";
 }
 
@@ -84,6 +84,16 @@ TEST_F(TorchFile, ReadsAStateDictOfViewsUnderAnyFileName) {
   EXPECT_THAT(state.at("repeated").to_vector(), ElementsAre(1, 1));
   EXPECT_THAT(state.at("tail").to_vector(), ElementsAre(4, 5));
   EXPECT_THAT(state.at("turned").to_vector(), ElementsAre(0, 3, 1, 4, 2, 5));
+}
+
+TEST_F(TorchFile, KeepsInt64AndBool) {
+  const int64_t numbers[] = {INT64_MAX, 0, -(int64_t{1} << 40)};
+  const std::string stored(reinterpret_cast<const char*>(numbers), sizeof numbers);
+  const StateDict wide = read_tensors(zip({{"data.pkl", one_tensor(0, 2, 2, "Long")}, {"data/0", stored}}));
+  EXPECT_THAT(wide.at("w").to_int64s(), ElementsAre(numbers[0], numbers[2]));
+  const StateDict mask = read_tensors(zip({{"data.pkl", one_tensor(0, 2, 1, "Bool")}, {"data/0", "\1\0"s}}));
+  EXPECT_EQ(mask.at("w").dtype(), DType::kBool);
+  EXPECT_THAT(mask.at("w").to_integers(), ElementsAre(1, 0));
 }
 
 TEST_F(TorchFile, SaysWhatAForeignOrBrokenFileIs) {

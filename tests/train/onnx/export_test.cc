@@ -82,6 +82,56 @@ std::map<std::string, std::function<Tensors(const Tensor&)>> cases() {
                  index_select(x, -1, arange(3)),
                  embedding(argmax(x, 3), weights({6, 2}))};
        }},
+      {"math",
+       [](const Tensor& x) -> Tensors {
+         const Tensor odd = 1 / round(x) - 1 / floor(x);
+         Tensor y = x.clone();
+         y *= sin(x);
+         return {cos(y),
+                 atan(x),
+                 atan2(x, flip(x, 3)),
+                 erf(x),
+                 ceil(x),
+                 trunc(x),
+                 sign(x),
+                 log1p(abs(x)),
+                 expm1(x),
+                 rsqrt(abs(x) + 1),
+                 isnan(odd),
+                 isinf(odd),
+                 isfinite(odd),
+                 masked_fill(x, x > 1, 2),
+                 prod(x, 3),
+                 logsumexp(x, {1, 3}),
+                 any(x > 3, 3),
+                 all(cast(round(x), DType::kBool), 2),
+                 sum(cast(4 * x, DType::kInt64) * (int64_t{1} << 40), 1) > 0};
+       }},
+      {"indexing",
+       [](const Tensor& x) -> Tensors {
+         const auto [values, indices] = topk(x, 2);
+         const Tensor two = from_integers({-1, 1}, {2});
+         return {values,
+                 indices,
+                 sort(x, 1).values,
+                 argsort(x, 3, true),
+                 cumsum(x, 2),
+                 cumsum(x > 0, -1),
+                 flip(x, {1, 3}),
+                 roll(x, -7, 2),
+                 tril(x, 1),
+                 triu(x > 0),
+                 one_hot(indices, 6),
+                 scatter(x, 3, indices, -values),
+                 scatter(x, 3, indices, 1),
+                 x[{0, Slice(1, {}, 2), kNewAxis, two}],
+                 index_put(transpose(x, 0, 3), {two}, 3),
+                 pad(x, 1, 2, 1, PadMode::kReflect),
+                 pad(x, 2, 1, 2, PadMode::kReplicate),
+                 pixel_shuffle(concat({x, -x}, 3), 2),
+                 pixel_unshuffle(upsample_nearest(x, 2), 2),
+                 einsum("bhwc,bhvc->bwv", {x, x})};
+       }},
       {"convolutions",
        [](const Tensor& x) -> Tensors {
          const Tensor y = conv2d(x, weights({4, 1, 3, 3}), weights({4}), {{2, 1}, {0, 2}, {1, 2}, 2});
@@ -168,6 +218,11 @@ TEST_F(Onnx, WhatWouldBeFrozenIsRefused) {
   const auto exported = [&](Tensor (*function)(const Tensor&)) { return to_onnx(function, images_, dynamic_); };
   EXPECT_ERROR(InvalidArgument, exported([](const Tensor& x) { return x * sum(x).item(); }), "no ONNX form");
   EXPECT_ERROR(InvalidArgument, exported([](const Tensor& x) { return mse_loss(x, x); }), "mse_loss", "no ONNX form");
+  EXPECT_ERROR(InvalidArgument, exported([](const Tensor& x) { return x[x > 0]; }), "indexing by a mask",
+               "no ONNX form");
+  EXPECT_ERROR(InvalidArgument, exported([](const Tensor& x) { return cumprod(x, 1); }), "cumprod", "no ONNX form");
+  EXPECT_ERROR(InvalidArgument, exported([](const Tensor& x) { return x + randn({1}, make_random_state(0)); }), "randn",
+               "no ONNX form");
   const auto writes = [](const Tensor& x) {
     Tensor y = zeros(x.shape());
     y.copy_from(x);

@@ -16,7 +16,9 @@ constexpr size_t kResultReader = SIZE_MAX;
 const Forms& all_forms() {
   static const Forms forms = [] {
     Forms all;
-    for (const auto add : {add_elementwise_forms, add_layout_forms, add_layer_forms, add_detection_forms}) add(all);
+    for (const auto add :
+         {add_elementwise_forms, add_layout_forms, add_indexing_forms, add_layer_forms, add_detection_forms})
+      add(all);
     return all;
   }();
   return forms;

@@ -108,6 +108,7 @@ using Forms = std::map<std::string_view, Form>;
 
 void add_elementwise_forms(Forms& forms);
 void add_layout_forms(Forms& forms);
+void add_indexing_forms(Forms& forms);
 void add_layer_forms(Forms& forms);
 void add_detection_forms(Forms& forms);
 

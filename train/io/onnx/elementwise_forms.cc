@@ -41,11 +41,30 @@ void add_unary_forms(Forms& forms) {
                                  {"relu", "Relu"},
                                  {"sigmoid", "Sigmoid"},
                                  {"softplus", "Softplus"},
-                                 {"tanh", "Tanh"}}) {
+                                 {"tanh", "Tanh"},
+                                 {"sin", "Sin"},
+                                 {"cos", "Cos"},
+                                 {"atan", "Atan"},
+                                 {"erf", "Erf"},
+                                 {"floor", "Floor"},
+                                 {"ceil", "Ceil"},
+                                 {"round", "Round"},
+                                 {"sign", "Sign"}}) {
     forms[op] = unary_node(type);
   }
-  forms["cast"] = forms["to"] = forms["contiguous"] =
+  forms["cast"] = forms["to"] = forms["contiguous"] = forms["clone"] =
       unary([](Converter& /*c*/, Graph& /*g*/, const Value& x) { return x; });
+  forms["rsqrt"] =
+      unary([](Converter& /*c*/, Graph& g, const Value& x) { return g.node("Reciprocal", {g.node("Sqrt", {x})}); });
+  forms["log1p"] = unary([](Converter& /*c*/, Graph& g, const Value& x) {
+    return g.node("Log", {g.node("Add", {x, g.scalar(1)})});
+  });
+  forms["expm1"] = unary([](Converter& /*c*/, Graph& g, const Value& x) {
+    return g.node("Sub", {g.node("Exp", {x}), g.scalar(1)});
+  });
+  forms["trunc"] = unary([](Converter& /*c*/, Graph& g, const Value& x) {
+    return g.node("Mul", {g.node("Sign", {x}), g.node("Floor", {g.node("Abs", {x})})});
+  });
   forms["leaky_relu"] = unary_with_alpha("LeakyRelu");
   forms["elu"] = unary_with_alpha("Elu");
   forms["pow"] = unary([](Converter& c, Graph& g, const Value& x) {
@@ -85,10 +104,28 @@ void add_unary_forms(Forms& forms) {
 // Berth's masks are bytes.
 Value as_bool(Converter& c, int input, const Order& order) { return c.graph().cast(c.input(input, order), kBool); }
 
+// The dtype in which ONNX's operators compare or fold these without loss.
+DType common_dtype(DType a, DType b) {
+  if (is_floating(a) || is_floating(b)) return DType::kFloat32;
+  return a == DType::kInt64 || b == DType::kInt64 ? DType::kInt64 : DType::kInt32;
+}
+
+void atan2(Converter& c) {
+  const Order order = c.elementwise_order();
+  Graph& g = c.graph();
+  const Value y = c.input(0, order);
+  const Value x = c.input(1, order);
+  const Value zero = g.scalar(0);
+  const Value angle = g.node("Atan", {g.node("Where", {g.node("Equal", {y, zero}), zero, g.node("Div", {y, x})})});
+  const Value half_turn =
+      g.node("Where", {g.node("Less", {y, zero}), g.scalar(-std::numbers::pi), g.scalar(std::numbers::pi)});
+  c.set_result(g.node("Where", {g.node("Less", {x, zero}), g.node("Add", {angle, half_turn}), angle}), order);
+}
+
 Form comparison(const char* type, bool negated = false) {
   return [=](Converter& c) {
     const Order order = c.elementwise_order();
-    const DType dtype = is_floating(c.info(0).dtype) || is_floating(c.info(1).dtype) ? DType::kFloat32 : DType::kInt32;
+    const DType dtype = common_dtype(c.info(0).dtype, c.info(1).dtype);
     const Value truth = c.graph().node(type, {c.input(0, order, dtype), c.input(1, order, dtype)});
     c.set_result(c.graph().cast(negated ? c.graph().node("Not", {truth}) : truth, kUInt8), order);
   };
@@ -107,23 +144,25 @@ void add_binary_forms(Forms& forms) {
       c.set_result(c.graph().node(type, {c.input(0, order, dtype), c.input(1, order, dtype)}), order);
     };
   }
-  forms["equal"] = forms["logical_not"] = comparison("Equal");
-  forms["not_equal"] = comparison("Equal", true);
-  forms["less"] = comparison("Less");
+  forms["equal"] = forms["logical_not"] = forms["isinf"] = comparison("Equal");
+  forms["not_equal"] = forms["isnan"] = comparison("Equal", true);
+  forms["atan2"] = atan2;
+  forms["less"] = forms["isfinite"] = comparison("Less");
   forms["less_equal"] = comparison("LessOrEqual");
   forms["greater"] = comparison("Greater");
   forms["greater_equal"] = comparison("GreaterOrEqual");
   for (const auto& [op, type] : {std::pair{"logical_and", "And"}, {"logical_or", "Or"}}) {
     forms[op] = [type](Converter& c) {
       const Order order = c.elementwise_order();
-      c.set_result(c.graph().cast(c.graph().node(type, {as_bool(c, 0, order), as_bool(c, 1, order)}), kUInt8), order);
+      const Value truth = c.graph().node(type, {as_bool(c, 0, order), as_bool(c, 1, order)});
+      c.set_result(c.graph().cast(truth, element_type(c.result().dtype)), order);
     };
   }
   forms["where"] = [](Converter& c) {
     const Order order = c.elementwise_order();
-    const DType dtype = c.result().dtype;
-    c.set_result(c.graph().node("Where", {as_bool(c, 0, order), c.input(1, order, dtype), c.input(2, order, dtype)}),
-                 order);
+    const DType dtype = common_dtype(c.result().dtype, c.result().dtype);
+    const Value y = c.graph().node("Where", {as_bool(c, 0, order), c.input(1, order, dtype), c.input(2, order, dtype)});
+    c.set_result(c.result().dtype == DType::kBool ? c.graph().cast(y, kBool) : y, order);
   };
 }
 
@@ -145,7 +184,7 @@ Form reduction(Make make) {
         left.push_back(order[i] - std::ranges::count_if(positions, is_earlier));
     }
     if (positions.empty() && order.rank() > 0) c.refuse("it got no axes");
-    const Value x = c.input(0, order, DType::kFloat32);
+    const Value x = c.input(0, order, common_dtype(c.info(0).dtype, c.result().dtype));
     const Value y = positions.empty() ? x : make(c, c.graph(), x, positions, int64_t{keeps});
     const ElementType type = element_type(c.result().dtype);
     c.set_result(type == kFloat32 ? y : c.graph().cast(y, type), keeps ? order : left);
@@ -156,7 +195,11 @@ void add_reduction_forms(Forms& forms) {
   forms["sum"] = reduction([](Converter& /*c*/, Graph& g, const Value& x, const Ints& axes, int64_t keeps) {
     return g.node("ReduceSum", {x, g.ints(axes)}, {{"keepdims", keeps}});
   });
-  for (const auto& [op, type] : {std::pair{"mean", "ReduceMean"}, {"max", "ReduceMax"}, {"min", "ReduceMin"}}) {
+  for (const auto& [op, type] : {std::pair{"mean", "ReduceMean"},
+                                 {"max", "ReduceMax"},
+                                 {"min", "ReduceMin"},
+                                 {"prod", "ReduceProd"},
+                                 {"logsumexp", "ReduceLogSumExp"}}) {
     forms[op] = reduction([type](Converter& /*c*/, Graph& g, const Value& x, const Ints& axes, int64_t keeps) {
       return g.node(type, {x}, {{"axes", axes}, {"keepdims", keeps}});
     });

@@ -110,7 +110,9 @@ void write_declaration(std::string& bytes, Field field, const std::string& name,
 }  // namespace
 
 ElementType element_type(DType dtype) {
-  return is_floating(dtype) ? kFloat32 : dtype == DType::kInt32 ? kInt32 : kUInt8;
+  if (is_floating(dtype)) return kFloat32;
+  if (is_mask(dtype)) return dtype == DType::kBool ? kBool : kUInt8;
+  return dtype == DType::kInt64 ? kInt64 : kInt32;
 }
 
 std::vector<std::byte> bytes_of(const Tensor& tensor) {

@@ -10,9 +10,9 @@ void slice(Converter& c) {
   const Size end = c.size_argument(2);
   Graph& g = c.graph();
   const Value last = end == c.size(0, axis) && !end.is_fixed() ? g.ints({INT64_MAX}) : c.length(end);
-  c.set_result(
-      g.node("Slice", {c.input(0, order), c.length(c.size_argument(1)), last, g.ints({position_of(order, axis)})}),
-      order);
+  std::vector<Value> inputs{c.input(0, order), c.length(c.size_argument(1)), last, g.ints({position_of(order, axis)})};
+  if (const Size step = c.size_argument(3); step != Size{1, 1}) inputs.push_back(c.length(step));
+  c.set_result(g.node("Slice", inputs), order);
 }
 
 // It adds no node: the same ONNX tensor now has its axes in another order.
