@@ -1,11 +1,18 @@
-"""Time Berth's ops and some training steps beside PyTorch's, on the CPU in float32, and print Markdown tables.
+"""Time Berth's ops and training steps beside PyTorch's, on the CPU or a GPU, and print Markdown tables.
 
-The two run in turns on the same shapes, and each figure is the best of the rounds' medians. Images are channels-last in
-both. A backward figure includes the forward pass, and adds to the gradients of leaves. PyTorch's times include the call
-from Python, which is most of the time of a tiny shape.
+Both get the same shapes, and each figure is the best of the rounds' medians. Images are channels-last in both. A
+backward figure includes the forward pass, and adds to the gradients of leaves. PyTorch's times include the call from
+Python, which is most of the time of a tiny shape.
+
+In bfloat16, a step runs in mixed precision. An op gets bfloat16 inputs, and float32 weights in Berth. PyTorch's weights
+are then bfloat16 too, which saves it the casts, except in batch norm and embedding.
+
+On the CPU the two run in turns. On a GPU all of Berth's timings come first, so that it has the card to itself.
 """
 
 import argparse
+import gc
+import json
 import math
 import statistics
 import subprocess
@@ -14,7 +21,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import model_twins as twins
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -22,14 +32,14 @@ from torch.nn import functional as f
 
 # An input is its kind and then its shape, as op_timer.cc describes.
 Input = tuple[int, ...]
-LEAF, FIXED, MASK = -1, -2, 0
-SIZES = ("tiny", "odd", "large")
+LEAF, FIXED, WEIGHT, STATISTIC, MASK = -1, -2, -3, -4, 0
+SIZES = ("tiny", "odd", "large", "huge")  # The last is for GPUs, and an op may lack it.
 
-MATRICES = [(4, 8), (131, 257), (2048, 1024)]
-IMAGES = [(1, 6, 6, 8), (3, 37, 29, 22), (8, 56, 56, 64)]
-PRODUCTS = [(4, 8, 8), (131, 257, 67), (1024, 512, 768)]
-BATCHES = [(2, 4, 8, 8), (13, 37, 51, 29), (32, 128, 64, 128)]
-HEADS = [(1, 2, 4, 8), (3, 5, 77, 24), (4, 8, 512, 64)]
+MATRICES = [(4, 8), (131, 257), (2048, 1024), (16384, 4096)]
+IMAGES = [(1, 6, 6, 8), (3, 37, 29, 22), (8, 56, 56, 64), (64, 112, 112, 64)]
+PRODUCTS = [(4, 8, 8), (131, 257, 67), (1024, 512, 768), (16384, 768, 3072)]
+BATCHES = [(2, 4, 8, 8), (13, 37, 51, 29), (32, 128, 64, 128), (192, 1024, 64, 1024)]
+HEADS = [(1, 2, 4, 8), (3, 5, 77, 24), (4, 8, 512, 64), (16, 12, 1024, 64)]
 
 
 @dataclass
@@ -39,6 +49,7 @@ class Op:
     inputs: Callable[..., list[Input]] = lambda *shape: [(LEAF, *shape)]
     shapes: list[tuple[int, ...]] | None = None
     images: bool = False  # Inputs of four axes are NHWC, which PyTorch sees as NCHW.
+    float32_weights: bool = False  # In PyTorch too.
 
 
 def two(*shape: int) -> list[Input]:
@@ -50,7 +61,7 @@ def and_target(*shape: int) -> list[Input]:
 
 
 def and_affine(*shape: int) -> list[Input]:
-    return [(LEAF, *shape), (LEAF, shape[-1]), (LEAF, shape[-1])]
+    return [(LEAF, *shape), (WEIGHT, shape[-1]), (WEIGHT, shape[-1])]
 
 
 def image_op(name: str, call: Callable[..., Tensor], inputs: Callable[..., list[Input]] = Op.inputs) -> Op:
@@ -58,7 +69,7 @@ def image_op(name: str, call: Callable[..., Tensor], inputs: Callable[..., list[
 
 
 def and_filters(size: int) -> Callable[..., list[Input]]:
-    return lambda n, h, w, c: [(LEAF, n, h, w, c), (LEAF, c, size, size, c), (LEAF, c)]
+    return lambda n, h, w, c: [(LEAF, n, h, w, c), (WEIGHT, c, size, size, c), (WEIGHT, c)]
 
 
 def attention(name: str, causal: bool) -> Op:
@@ -95,14 +106,14 @@ FAMILIES = {
         Op("matmul", torch.matmul, lambda m, k, n: [(LEAF, m, k), (LEAF, k, n)], list(PRODUCTS)),
         Op("matmul_batched", torch.matmul, lambda b, m, k, n: [(LEAF, b, m, k), (LEAF, b, k, n)], list(BATCHES)),
         Op("matmul_by_vector", torch.matmul, lambda m, n: [(LEAF, m, n), (LEAF, n)]),
-        Op("linear", f.linear, lambda m, k, n: [(LEAF, m, k), (LEAF, n, k), (LEAF, n)], list(PRODUCTS)),
+        Op("linear", f.linear, lambda m, k, n: [(LEAF, m, k), (WEIGHT, n, k), (WEIGHT, n)], list(PRODUCTS)),
     ],
     "layout": [
         Op("transpose", lambda x: x.mT.contiguous()),
         Op("slice", lambda x: x[:, 1 : x.shape[1] // 2 + 1].contiguous()),
         Op("concat", lambda *x: torch.cat(x, -1), two),
         Op("gather", lambda x, i: x.gather(-1, i), lambda m, n: [(LEAF, m, n), (n, m, n)]),
-        Op("embedding", lambda w, i: f.embedding(i, w), lambda m, n: [(LEAF, m, n), (m, m)]),
+        Op("embedding", lambda w, i: f.embedding(i, w), lambda m, n: [(WEIGHT, m, n), (m, m)], float32_weights=True),
     ],
     "images": [
         image_op("conv2d", partial(f.conv2d, padding=1), and_filters(3)),
@@ -114,10 +125,13 @@ FAMILIES = {
         image_op("resize_bilinear", lambda x: f.interpolate(x, [n * 3 // 2 for n in x.shape[2:]], mode="bilinear")),
     ],
     "norms": [
-        image_op(
+        Op(
             "batch_norm",
             lambda x, g, b, mean, variance: f.batch_norm(x, mean, variance, g, b, training=True),
-            lambda *shape: and_affine(*shape) + [(FIXED, shape[-1])] * 2,
+            lambda *shape: and_affine(*shape) + [(STATISTIC, shape[-1])] * 2,
+            list(IMAGES),
+            images=True,
+            float32_weights=True,
         ),
         Op("layer_norm", lambda x, g, b: f.layer_norm(x, g.shape, g, b), and_affine),
         image_op("group_norm", lambda x, g, b: f.group_norm(x, 2, g, b), and_affine),
@@ -138,153 +152,271 @@ FAMILIES = {
 }
 
 
-class Transformer(nn.Module):  # type: ignore[misc, unused-ignore]
-    """The twin of examples/transformer.h."""
-
-    def __init__(self, dropout: float, context: int = 128, width: int = 128) -> None:
-        super().__init__()
-        self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(context, width)
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(width, 4, 4 * width, dropout, "gelu", batch_first=True, norm_first=True)
-            for _ in range(4)
-        )
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256)
-        self.mask = nn.Transformer.generate_square_subsequent_mask(context)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions.weight
-        for block in self.blocks:
-            x = block(x, self.mask, is_causal=True)
-        logits: Tensor = self.head(self.norm(x))
-        return logits
+@dataclass
+class Model:
+    make: Callable[[], nn.Module]
+    inputs: Callable[..., list[Input]]  # The model's input and the targets, from one of the two shapes.
+    on_cpu: tuple[int, ...]
+    on_gpu: tuple[int, ...]
 
 
-def classifier() -> nn.Module:
-    def stage(channels: int, out: int) -> list[nn.Module]:
-        return [nn.Conv2d(channels, out, 3, padding=1, bias=False), nn.BatchNorm2d(out), nn.ReLU(True), nn.MaxPool2d(2)]
-
-    head = [nn.Flatten(), nn.Linear(1568, 128), nn.ReLU(True), nn.Dropout(0.2), nn.Linear(128, 10)]
-    return nn.Sequential(*stage(1, 16), *stage(16, 32), *head)
+def labelled(classes: int) -> Callable[..., list[Input]]:
+    return lambda n, *rest: [(FIXED, n, *rest), (classes, n)]
 
 
-STEPS: dict[str, tuple[Callable[[], nn.Module], list[Input]]] = {
-    "resnet18": (torchvision.models.resnet18, [(FIXED, 8, 224, 224, 3), (1000, 8)]),
-    "classifier": (classifier, [(FIXED, 128, 28, 28, 1), (10, 128)]),
-    "transformer": (partial(Transformer, 0.1), [(256, 16, 128)] * 2),
-    "transformer_no_dropout": (partial(Transformer, 0), [(256, 16, 128)] * 2),
+def segmented(*shape: int) -> list[Input]:
+    return [(FIXED, *shape), (2, *shape[:3])]
+
+
+def text(*shape: int) -> list[Input]:
+    return [(256, *shape)] * 2
+
+
+MODELS = {
+    "resnet18": Model(torchvision.models.resnet18, labelled(1000), (8, 224, 224, 3), (128, 224, 224, 3)),
+    "resnet50": Model(torchvision.models.resnet50, labelled(1000), (4, 224, 224, 3), (128, 224, 224, 3)),
+    "unet": Model(partial(twins.UNet, 3, 2, 32, 4), segmented, (4, 128, 128, 3), (32, 256, 256, 3)),
+    "vit": Model(twins.VisionTransformer, labelled(1000), (4, 224, 224, 3), (128, 224, 224, 3)),
+    "gpt": Model(partial(twins.Transformer, 1024, 768, 12, 12, 0), text, (1, 256), (16, 1024)),
+    "classifier": Model(twins.classifier, labelled(10), (128, 28, 28, 1), (1024, 28, 28, 1)),
+    "transformer": Model(partial(twins.Transformer, 128, 128, 4, 4, 0.1), text, (16, 128), (128, 128)),
+    "transformer_no_dropout": Model(partial(twins.Transformer, 128, 128, 4, 4, 0), text, (16, 128), (128, 128)),
 }
 
 
-def make_input(description: Input, backward: bool, images: bool) -> Tensor:
+class Case(NamedTuple):
+    name: str
+    inputs: tuple[Input, ...]
+    backward: bool
+    seconds: float
+
+
+class Timing(NamedTuple):
+    seconds: float = math.inf  # Infinite if it failed.
+    memory: int = 0  # The peak of reserved bytes.
+
+
+def make_input(description: Input, backward: bool, images: bool, dtype: torch.dtype, device: str) -> Tensor:
     kind, *shape = description
     if kind >= 0:
-        return torch.randint(kind, shape) if kind != MASK else torch.rand(shape) > 0.5
-    values = torch.rand(shape) * 0.99 + 0.01
+        return torch.randint(kind, shape, device=device) if kind != MASK else torch.rand(shape, device=device) > 0.5
+    values = (torch.rand(shape, device=device) * 0.99 + 0.01).to(dtype)
     if images and len(shape) == 4:
         values = values.permute(0, 3, 1, 2)
-    return values.requires_grad_(backward and kind == LEAF)
+    return values.requires_grad_(backward and kind in (LEAF, WEIGHT))
 
 
-def time_calls(call: Callable[[], object], seconds: float) -> float:
+def time_calls(call: Callable[[], object], seconds: float, on_gpu: bool) -> Timing:
     """As in op_timer.cc."""
 
     def batch(count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
             call()
+        if on_gpu:
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) / count
 
-    call()
+    if on_gpu:
+        batch(5)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        batch(4)
+    batch(1)
     count = int(seconds / 10 / batch(1)) + 1
     times: list[float] = []
     while sum(times) * count < seconds:
         times.append(batch(count))
-    return statistics.median_low(times)
+    return Timing(statistics.median_low(times), torch.cuda.max_memory_reserved() if on_gpu else 0)
 
 
-class Race:
-    def __init__(self, timer: str, threads: int, rounds: int) -> None:
-        self.rounds = rounds
-        self.berth = subprocess.Popen([timer, str(threads)], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+class Comparison:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.on_gpu = args.device == "gpu"
+        self.device = "cuda" if self.on_gpu else "cpu"
+        self.dtype: torch.dtype = getattr(torch, args.dtype)
+        self.timer: subprocess.Popen[str] | None = None
+        self.timed_ahead: dict[Case, Timing] = {}
+        self.records: list[dict[str, Any]] = []
+        self.has_failed = False
 
-    def run(
-        self, name: str, inputs: list[Input], backward: bool, call: Callable[[], object], seconds: float
-    ) -> tuple[float, float]:
-        """Berth's seconds for a call, and PyTorch's."""
-        assert self.berth.stdin is not None and self.berth.stdout is not None
-        ours = theirs = math.inf
-        for _ in range(self.rounds):
-            described = (",".join(map(str, each)) for each in inputs)
-            print(name, seconds, int(backward), *described, file=self.berth.stdin, flush=True)
-            ours = min(ours, float(self.berth.stdout.readline() or sys.exit(f"Berth failed in {name}")))
-            theirs = min(theirs, time_calls(call, seconds))
-            time.sleep(0.01)  # OpenMP's threads spin for a while after their work.
-        return ours, theirs
+    def time_berth(self, case: Case) -> Timing:
+        if self.timer is None:
+            command = [self.args.timer, str(self.args.threads), self.args.device, self.args.dtype]
+            self.timer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert self.timer.stdin is not None and self.timer.stdout is not None
+        described = (",".join(map(str, each)) for each in case.inputs)
+        print(case.name, case.seconds, int(case.backward), *described, file=self.timer.stdin, flush=True)
+        answer = self.timer.stdout.readline().split() or sys.exit(f"{self.args.timer} ended in {case.name}")
+        if answer != ["failed"]:
+            return Timing(float(answer[0]), int(answer[1]))
+        print(f"Berth failed in {case.name}", file=sys.stderr)
+        self.has_failed = True
+        self.close_timer()  # A GPU may be unusable after an error.
+        return Timing()
+
+    def close_timer(self) -> None:
+        if self.timer is not None:
+            self.timer.communicate()
+        self.timer = None
+
+    def time_ahead(self, cases: list[Case]) -> None:
+        for case in cases:
+            self.timed_ahead[case] = min(self.time_berth(case) for _ in range(self.args.rounds))
+        self.close_timer()
+
+    def run(self, case: Case, peers: dict[str, Callable[[], Callable[[], object]]]) -> dict[str, Timing]:
+        """Times Berth, and the call that each of the `peers` makes. Only one of those is in memory at a time."""
+        best = {"berth": self.timed_ahead.get(case, Timing())}
+        for name, make in peers.items():
+            call = make()
+            for _ in range(self.args.rounds):
+                if not self.on_gpu and name == "eager":
+                    time.sleep(0.01)  # OpenMP's threads spin for a while after their work.
+                    best["berth"] = min(best["berth"], self.time_berth(case))
+                best[name] = min(best.get(name, Timing()), time_calls(call, case.seconds, self.on_gpu))
+            del call
+            if case.name in MODELS:
+                if name == "compiled":
+                    torch.compiler.reset()
+                gc.collect()
+        timings = {name: each._asdict() if each.seconds < math.inf else None for name, each in best.items()}
+        self.records.append({"name": case.name, "inputs": case.inputs, "backward": case.backward} | timings)
+        if self.args.json:
+            self.args.json.write_text(json.dumps(self.records))
+        return best
+
+    def op_inputs(self, op: Op, case: Case, device: str) -> list[Tensor]:
+        def dtype(kind: int) -> torch.dtype:
+            return torch.float32 if op.float32_weights and kind <= WEIGHT else self.dtype
+
+        return [make_input(each, case.backward, op.images, dtype(each[0]), device) for each in case.inputs]
+
+    def op_case(self, op: Op, size: str, backward: bool) -> Case | None:
+        """None if the op lacks that size, or a gradient."""
+        cases = [Case(op.name, tuple(op.inputs(*each)), backward, self.args.seconds) for each in op.shapes or MATRICES]
+        if backward and not op.call(*self.op_inputs(op, cases[0], "cpu")).requires_grad:
+            return None
+        return dict(zip(SIZES, cases, strict=False)).get(size)
+
+    def op_call(self, op: Op, case: Case) -> Callable[[], object]:
+        inputs = self.op_inputs(op, case, self.device)
+        if not case.backward:
+            return partial(op.call, *inputs)
+        seed = torch.ones_like(op.call(*inputs))
+        return lambda: torch.autograd.backward(op.call(*inputs), seed)
+
+    def op_cell(self, op: Op, case: Case | None) -> str:
+        if case is None:
+            return "-"
+        ours, theirs = (each.seconds for each in self.run(case, {"eager": partial(self.op_call, op, case)}).values())
+        if ours == math.inf:
+            return "failed"
+        return f"{theirs / ours:.2f}" + (f" ({ours * 1e6:.1f})" if self.args.times else "")
+
+    def step_case(self, name: str) -> Case:
+        batch, *rest = MODELS[name].on_gpu if self.on_gpu else MODELS[name].on_cpu
+        return Case(name, tuple(MODELS[name].inputs(self.args.batch or batch, *rest)), False, 50 * self.args.seconds)
+
+    def step_call(self, case: Case, mode: str | None = None) -> Callable[[], object]:
+        model = MODELS[case.name].make().to(self.device)
+        for parameter in model.parameters():
+            if parameter.dim() == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        x, targets = (make_input(each, False, True, self.dtype, self.device) for each in case.inputs)
+
+        def loss_of(x: Tensor, targets: Tensor) -> Tensor:
+            with torch.autocast(self.device, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+                return f.cross_entropy(model(x).flatten(0, -2), targets.flatten())
+
+        forward = torch.compile(loss_of, mode=mode) if mode else loss_of
+
+        def step() -> None:
+            optimizer.zero_grad()
+            torch.autograd.backward(forward(x, targets))
+            optimizer.step()
+
+        return step
+
+    def step_row(self, case: Case) -> dict[str, str]:
+        peers: dict[str, Callable[[], Callable[[], object]]] = {"eager": partial(self.step_call, case)}
+        if self.args.compile != "none":
+            peers["compiled"] = partial(self.step_call, case, self.args.compile)
+        timings = self.run(case, peers)
+        ours = timings["berth"].seconds
+        row = {"Training step": case.name, "Berth, ms": f"{ours * 1e3:.1f}" if ours < math.inf else "failed"}
+        for name in peers:
+            row[f"{name.title()} PyTorch, ms"] = f"{timings[name].seconds * 1e3:.1f}"
+            row[f"Speed beside {name}"] = f"{timings[name].seconds / ours:.2f}x"
+        if self.on_gpu:
+            row |= {f"{name.title()}, MiB": str(each.memory >> 20) for name, each in timings.items()}
+        return row
 
 
-def race_op(race: Race, op: Op, shape: tuple[int, ...], backward: bool, seconds: float) -> tuple[float, float] | None:
-    described = op.inputs(*shape)
-    inputs = [make_input(each, backward, op.images) for each in described]
-    if not backward:
-        return race.run(op.name, described, False, partial(op.call, *inputs), seconds)
-    result = op.call(*inputs)
-    if not result.requires_grad:
-        return None
-    seed = torch.ones_like(result)
-    return race.run(op.name, described, True, lambda: torch.autograd.backward(op.call(*inputs), seed), seconds)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("only", nargs="*", help=f"`ops`, `steps`, an op, a family ({', '.join(FAMILIES)}) or {', '.join(MODELS)}")
+    add("--timer", default="build/release/bin/op_timer")
+    add("--device", choices=["cpu", "gpu"], default="cpu")
+    add("--dtype", choices=["float32", "bfloat16"], help="default: float32 on the CPU, and bfloat16 on a GPU")
+    add("--compile", metavar="MODE", help="torch.compile's mode for steps, or `none`; on a GPU: reduce-overhead")
+    add("--sizes", help=f"some of {','.join(SIZES)}; default: all on a GPU, and all but the last on the CPU")
+    add("--batch", type=int, help="for steps, in place of each model's own")
+    add("--threads", type=int, default=torch.get_num_threads())
+    add("--rounds", type=int, help="default: 2")
+    add("--seconds", type=float, help="for each timing of an op; a step gets 50 times as long; default: 0.02")
+    add("--short", action="store_true", help="change the defaults to one brief round, one size and no compiling")
+    add("--times", action="store_true", help="show Berth's microseconds beside each speed")
+    add("--json", type=Path, help="also write every timing to this file")
+    args = parser.parse_args()
+    on_gpu = args.device == "gpu"
+    sizes = SIZES if on_gpu else SIZES[:-1]
+    args.sizes = args.sizes.split(",") if args.sizes else sizes[-1:] if args.short else sizes
+    args.dtype = args.dtype or ("bfloat16" if on_gpu else "float32")
+    args.compile = args.compile or ("reduce-overhead" if on_gpu and not args.short else "none")
+    args.rounds = args.rounds or (1 if args.short else 2)
+    args.seconds = args.seconds or (0.005 if args.short else 0.02)
+    known = {"ops", "steps", *MODELS, *FAMILIES, *(op.name for family in FAMILIES.values() for op in family)}
+    if unknown := (set(args.only) - known) | (set(args.sizes) - set(SIZES)):
+        parser.error(f"unknown: {', '.join(sorted(unknown))}")
+    return args
 
 
-def race_step(race: Race, name: str, seconds: float) -> tuple[float, float]:
-    make, described = STEPS[name]
-    model = make()
-    for parameter in model.parameters():
-        if parameter.dim() == 4:
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    x, targets = (make_input(each, False, True) for each in described)
-
-    def step() -> None:
-        loss = f.cross_entropy(model(x).flatten(0, -2), targets.flatten())
-        optimizer.zero_grad()
-        torch.autograd.backward(loss)
-        optimizer.step()
-
-    return race.run(name, described, False, step, seconds)
+def print_row(cells: list[str], is_header: bool = False) -> None:
+    print(f"| {' | '.join(cells)} |" + (f"\n{'|---' * len(cells)}|" if is_header else ""), flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"ops, models, `steps` or families: {', '.join(FAMILIES)}")
-    parser.add_argument("--timer", default="build/release/bin/op_timer")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=0.02, help="for each timing of an op; a step gets 50 times")
-    parser.add_argument("--times", action="store_true", help="show Berth's microseconds beside each speed")
-    args = parser.parse_args()
+    args = parse_arguments()
     torch.set_num_threads(args.threads)
-    race = Race(args.timer, args.threads, args.rounds)
+    torch.backends.cudnn.benchmark = True
+    comparison = Comparison(args)
 
     def chosen(*names: str) -> bool:
         return not args.only or any(name in args.only for name in names)
 
-    def cell(times: tuple[float, float] | None) -> str:
-        if times is None:
-            return "-"
-        return f"{times[1] / times[0]:.2f}" + (f" ({times[0] * 1e6:.1f})" if args.times else "")
+    ops = [op for family, members in FAMILIES.items() for op in members if chosen("ops", family, op.name)]
+    rows = [[comparison.op_case(op, size, backward) for backward in (False, True) for size in args.sizes] for op in ops]
+    steps = [comparison.step_case(name) for name in MODELS if chosen("steps", name)]
+    if comparison.on_gpu:
+        comparison.time_ahead([case for row in rows for case in row if case] + steps)
 
-    if ops := [op for family, members in FAMILIES.items() for op in members if chosen(family, op.name)]:
-        print(f"| Op | Forward: {' | '.join(SIZES)} | With backward: {' | '.join(SIZES)} |\n{'|---' * 7}|")
-    for op in ops:
-        cases = [(shape, backward) for backward in (False, True) for shape in op.shapes or MATRICES]
-        print(
-            f"| {op.name} | {' | '.join(cell(race_op(race, op, *case, args.seconds)) for case in cases)} |", flush=True
-        )
-
-    if steps := [name for name in STEPS if chosen("steps", name)]:
-        print(f"\n| Training step | Berth, ms | PyTorch, ms | Speed |\n{'|---' * 4}|")
-    for name in steps:
-        ours, theirs = race_step(race, name, 50 * args.seconds)
-        print(f"| {name} | {ours * 1e3:.1f} | {theirs * 1e3:.1f} | {theirs / ours:.2f}x |", flush=True)
+    if ops:
+        first, *rest = args.sizes
+        print_row(["Op", f"Forward: {first}", *rest, f"With backward: {first}", *rest], is_header=True)
+    for op, cases in zip(ops, rows, strict=True):
+        print_row([op.name, *(comparison.op_cell(op, case) for case in cases)])
+    for case in steps:
+        row = comparison.step_row(case)
+        if case is steps[0]:
+            print()
+            print_row(list(row), is_header=True)
+        print_row(list(row.values()))
+    comparison.close_timer()
+    sys.exit(comparison.has_failed)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,24 @@
-// Berth's half of compare_ops.py. For each line of its input it prints the seconds that one call takes.
+// Berth's half of compare_ops.py. For each line of its input it prints the seconds that one call takes and the peak of
+// reserved bytes, or "failed".
 //
-// A line is NAME SECONDS BACKWARD INPUT..., where an input is KIND,SIZE,SIZE... The kind is -1 for float32 values that
-// need a gradient, -2 for ones that need none, 0 for a mask, and otherwise the bound of int32 indices.
+// A line is NAME SECONDS BACKWARD INPUT..., where an input is KIND,SIZE,SIZE... The kind is one of those below, or else
+// the bound of int32 indices.
 #include <chrono>
 #include <iostream>
 #include <numeric>
 #include <sstream>
 
-#include "examples/resnet18.h"
+#include "bench/peers/models.h"
 #include "examples/transformer.h"
+#include "examples/unet.h"
 
 namespace berth {
 namespace {
+
+constexpr int kMask = 0;
+constexpr int kLeaf = -1;    // Values in the run's dtype that need a gradient.
+constexpr int kFixed = -2;   // The same without a gradient.
+constexpr int kWeight = -3;  // Float32 values that need a gradient. Lower kinds are the same without one.
 
 using Inputs = std::vector<Tensor>;
 using Function = std::function<Tensor(const Inputs&)>;
@@ -75,59 +82,65 @@ Function op(const std::string& name) {
   return ops.at(name);
 }
 
-std::shared_ptr<nn::Sequential> classifier() {
-  auto model = std::make_shared<nn::Sequential>();
-  for (const auto& [in, out] : {std::pair{1, 16}, {16, 32}}) {
-    model->append<nn::Conv2d>(in, out, 3, Conv2dOptions{.padding = 1}, nn::Bias::kNo);
-    model->append<nn::BatchNorm>(out, nn::BatchNorm::Options{Activation::kRelu});
-    model->append([](const Tensor& x) { return max_pool2d(x); });
-  }
-  model->append([](const Tensor& x) { return flatten(x, 1); });
-  model->append<nn::Linear>(1568, 128);
-  model->append(relu);
-  model->append<nn::Dropout>(0.2F);
-  model->append<nn::Linear>(128, 10);
-  return model;
-}
-
-template <class Model>
-Function training_step(const std::shared_ptr<Model>& model) {
-  return [model, optimizer = optim::AdamW(model->parameters(), {})](const Inputs& x) {
-    Tensor loss = cross_entropy((*model)(x[0]), x[1]);
-    optimizer.zero_grad();
-    loss.backward();
-    optimizer.step();
+template <class Model, class... Arguments>
+Function training_step(DType dtype, const Arguments&... arguments) {
+  const auto model = std::make_shared<Model>(arguments...);
+  const auto context = std::make_shared<CaptureContext>();
+  return [=, optimizer = optim::AdamW(model->parameters(), {})](const Inputs& x) {
+    Tensor loss;
+    context->run([&] {
+      const MixedPrecisionScope mixed(dtype);
+      loss = cross_entropy((*model)(x[0]), x[1]);
+      optimizer.zero_grad();
+      loss.backward();
+      optimizer.step();
+    });
     return loss;
   };
 }
 
-Function find(const std::string& name) {
-  if (name == "resnet18") return training_step(std::make_shared<example::ResNet18>());
-  if (name == "classifier") return training_step(classifier());
-  if (!name.starts_with("transformer")) return op(name);
-  return training_step(std::make_shared<example::Transformer>(128, 128, 4, 4, name == "transformer" ? 0.1F : 0));
+Function find(const std::string& name, DType dtype) {
+  if (name == "resnet18") return training_step<example::ResNet18>(dtype);
+  if (name == "resnet50") return training_step<example::ResNet50>(dtype);
+  if (name == "unet") return training_step<example::UNet>(dtype, 3, 2, 32, 4);
+  if (name == "vit") return training_step<example::VisionTransformer>(dtype);
+  if (name == "gpt") return training_step<example::Transformer>(dtype, 1024, 768, 12, 12, 0.0F);
+  if (name == "classifier") return training_step<example::Classifier>(dtype);
+  if (name == "transformer") return training_step<example::Transformer>(dtype, 128, 128, 4, 4, 0.1F);
+  if (name == "transformer_no_dropout") return training_step<example::Transformer>(dtype, 128, 128, 4, 4, 0.0F);
+  return op(name);
 }
 
-Tensor make_input(std::string text, bool backward, Random& random) {
+Tensor make_input(std::string text, bool backward, DType dtype, Random& random) {
   std::replace(text.begin(), text.end(), ',', ' ');
   std::istringstream fields(text);
   int kind = 0;
   fields >> kind;
   Shape shape;
   for (int64_t size = 0; fields >> size;) shape.push_back(size);
-  if (kind < 0) return uniform(shape, 0.01F, 1, random).set_requires_grad(backward && kind == -1);
-  if (kind == 0) return uniform(shape, -1, 1, random) > 0;
-  return cast(uniform(shape, 0, static_cast<float>(kind), random), DType::kInt32);
+  if (kind == kMask) return uniform(shape, -1, 1, random) > 0;
+  if (kind > 0) return cast(uniform(shape, 0, static_cast<float>(kind), random), DType::kInt32);
+  const Tensor values = cast(uniform(shape, 0.01F, 1, random), kind >= kFixed ? dtype : DType::kFloat32);
+  return values.set_requires_grad(backward && (kind == kLeaf || kind == kWeight));
 }
 
 // The median over batches of calls that each last about a tenth of `seconds`, or one call.
 double time_calls(const std::function<void()>& call, double seconds) {
-  const auto batch = [&call](int64_t count) {
+  const Device device = current_device();
+  const auto batch = [&](int64_t count) {
     const auto start = std::chrono::steady_clock::now();
     for (int64_t i = 0; i < count; ++i) call();
+    device.synchronize();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / static_cast<double>(count);
   };
-  call();
+  // A GPU first chooses its kernels and builds its graphs, with memory that later calls do not need.
+  if (device.type() == "GPU") {
+    batch(5);
+    release_cached_memory(device);
+    reset_memory_stats(device);
+    batch(4);
+  }
+  batch(1);
   const auto count = static_cast<int64_t>(seconds / 10 / batch(1)) + 1;
   std::vector<double> times;
   while (std::accumulate(times.begin(), times.end(), 0.0) * static_cast<double>(count) < seconds) {
@@ -137,7 +150,7 @@ double time_calls(const std::function<void()>& call, double seconds) {
   return times[(times.size() - 1) / 2];
 }
 
-double answer(const std::string& line) {
+double answer(const std::string& line, DType dtype) {
   std::istringstream fields(line);
   std::string name;
   double seconds = 0;
@@ -145,21 +158,39 @@ double answer(const std::string& line) {
   fields >> name >> seconds >> backward;
   Random random(0);
   Inputs inputs;
-  for (std::string text; fields >> text;) inputs.push_back(make_input(text, backward, random));
-  const Function function = find(name);
+  for (std::string text; fields >> text;) inputs.push_back(make_input(text, backward, dtype, random));
+  const Function function = find(name, dtype);
+  if (!backward && current_device().type() == "GPU") {
+    // There an op may put off its work until the result is used.
+    return time_calls([&] { queued_address_of(function(inputs), Access::kRead); }, seconds);
+  }
   if (!backward) return time_calls([&] { function(inputs); }, seconds);
-  const Tensor seed = ones(function(inputs).shape());
+  const Tensor seed = [](const Tensor& result) { return ones(result.shape(), result.dtype()); }(function(inputs));
   return time_calls([&] { function(inputs).backward(seed); }, seconds);
 }
 
 }  // namespace
 }  // namespace berth
 
-// The argument is the number of threads.
 int main(int argc, char** argv) try {
-  const berth::DeviceScope on("cpu");
-  if (argc > 1) berth::set_num_threads(std::stoi(argv[1]));
-  for (std::string line; std::getline(std::cin, line);) std::cout << berth::answer(line) << '\n' << std::flush;
+  using namespace berth;
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  if (arguments.size() != 3 || (arguments[2] != "float32" && arguments[2] != "bfloat16")) {
+    throw InvalidArgument("usage: op_timer THREADS DEVICE float32|bfloat16");
+  }
+  set_num_threads(std::stoi(arguments[0]));
+  const DeviceScope on(arguments[1]);
+  const DType dtype = arguments[2] == "float32" ? DType::kFloat32 : DType::kBFloat16;
+  const RunLength tuned(kStepsThatRepayTuning);  // As PyTorch is, by cudnn.benchmark.
+  for (std::string line; std::getline(std::cin, line); std::cout << '\n' << std::flush) {
+    try {
+      const double seconds = answer(line, dtype);
+      std::cout << seconds << ' ' << get_memory_info(current_device()).peak_reserved;
+    } catch (const Error& error) {
+      std::cerr << error.what() << '\n';
+      std::cout << "failed";
+    }
+  }
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
