@@ -1,30 +1,38 @@
-// YOLOv8n on one image, from float32 pixels to decoded boxes and scores. bench/peers/peer_inference.py is its twin.
+// YOLOv8n on one image, from pixels in memory to boxes. bench/peers/peer_inference.py runs this beside its peers.
+#include "berth/detect/inference.h"
+
 #include <benchmark/benchmark.h>
 
-#include "berth/berth.h"
-#include "berth/detect/detector.h"
+#include <random>
 
-namespace berth {
+namespace berth::detect {
 namespace {
 
+// A square BGR image of 720 pixels, so that resizing is timed too. With WEIGHTS in the environment, that model runs in
+// place of a random one with 80 classes.
 void yolov8n(benchmark::State& state) {
-  const auto detector = detect::make_detector("yolov8n", 80);
-  detector->set_training(false);
-  Random random(0);
-  const Tensor image = uniform({1, state.range(0), state.range(0), 3}, 0, 1, random);
-  for ([[maybe_unused]] auto iteration : state) detector->detect(image).boxes.device().synchronize();
+  const char* weights = std::getenv("WEIGHTS");
+  const Model model = weights != nullptr ? load_model(weights) : Model{make_detector("yolov8n", 80)};
+  model.detector->set_training(false);
+  const Predictor predictor(model);
+  constexpr int kSide = 720;
+  std::vector<uint8_t> pixels(size_t{3} * kSide * kSide);
+  std::ranges::generate(pixels, std::minstd_rand());
+  const ImageView image{.pixels = pixels.data(), .size = {kSide, kSide}, .order = ChannelOrder::kBgr};
+  const PredictOptions options{.imgsz = static_cast<int>(state.range(0))};
+  predictor(image, options);  // Folds the weights.
+  for ([[maybe_unused]] auto iteration : state) benchmark::DoNotOptimize(predictor(image, options));
 }
 BENCHMARK(yolov8n)
     ->Arg(320)
     ->Arg(640)
     ->UseRealTime()
     ->Unit(benchmark::kMillisecond)
-    ->MinWarmUpTime(0.3)
-    ->MinTime(0.3)
-    ->Repetitions(7)
+    ->MinTime(0.1)
+    ->Repetitions(5)
     ->ReportAggregatesOnly();
 
 }  // namespace
-}  // namespace berth
+}  // namespace berth::detect
 
 BENCHMARK_MAIN();

@@ -22,12 +22,15 @@ struct ResultOptions {
   }
 
   void mention(const detect::ResultFiles& written, Report& report) const {
+    mention(written.json().parent_path(), report);
+  }
+  void mention(const std::filesystem::path& folder, Report& report) const {
     const auto name = [&report](const char* key, const std::filesystem::path& path) {
       report.text += fmt::format("The detections are in {}\n", path.string());
       report.json[key] = path.string();
     };
-    if (files.labels) name("labels", written.labels());
-    if (files.json) name("predictions", written.json());
+    if (files.labels) name("labels", folder / detect::ResultFiles::kLabelsName);
+    if (files.json) name("predictions", folder / detect::ResultFiles::kJsonName);
   }
 
   OutputOptions output;

@@ -20,6 +20,7 @@ namespace kernels {
 
 class Kernel;
 struct ConvShape;
+struct InferenceConv;
 
 // A kernel runs with `least` bytes of scratch memory, and at its best with `wanted`.
 struct ScratchNeed {
@@ -90,6 +91,9 @@ class Backend {
   // Compares the layer's fused kernels with the separate ones, and waits for the result. conv_fusion() then no longer
   // offers one that differs.
   virtual void check_fusion(const ConvShape& /*shape*/, DType /*dtype*/, std::span<std::byte> /*scratch*/) {}
+  // The size of the kernel's packed weights, or zero if the back end does not take it. Kernels that have the same
+  // weights and this same size can share them.
+  virtual int64_t packed_weight_floats(const InferenceConv& /*kernel*/) { return 0; }
 
   // The host memory may be reused on return.
   virtual void upload(void* device, const void* host, size_t bytes) = 0;

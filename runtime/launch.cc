@@ -109,6 +109,10 @@ kernels::ConvFusion conv_fusion(const Device& device, const kernels::ConvShape& 
   return backend.conv_fusion(shape, dtype);
 }
 
+int64_t packed_weight_floats(const Device& device, const kernels::InferenceConv& kernel) {
+  return placement::backend_for_queries(device).packed_weight_floats(kernel);
+}
+
 std::string kernel_choices(std::span<const Device> devices) {
   std::string lines;
   for (kernels::Backend* backend : backends_of(devices)) lines += backend->kernel_choices();

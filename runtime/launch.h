@@ -15,6 +15,7 @@ namespace kernels {
 class Kernel;
 struct ConvFusion;
 struct ConvShape;
+struct InferenceConv;
 }  // namespace kernels
 
 namespace runtime {
@@ -26,6 +27,7 @@ void will_allocate(const Device& device, size_t bytes);
 // As Backend's. conv_fusion() first has the back end check a layer's kernels, if it asks to.
 bool fuses(const Device& device, DType dtype);
 kernels::ConvFusion conv_fusion(const Device& device, const kernels::ConvShape& shape, DType dtype);
+int64_t packed_weight_floats(const Device& device, const kernels::InferenceConv& kernel);
 // Gives a block back to the device's allocator, once no work on the side stream can use it.
 void deallocate(const Device& device, Block block) noexcept;
 

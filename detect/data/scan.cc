@@ -17,8 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr FindingKind kUnreadableImage{"unreadable_image", "images that cannot be read, skipped"};
-
 constexpr int64_t kImagesPerThreadBetweenReports = 128;
 
 // What one image was found to be, under a key that changes with it.

@@ -5,6 +5,8 @@
 
 namespace berth::detect {
 
+inline constexpr FindingKind kUnreadableImage{"unreadable_image", "images that cannot be read, skipped"};
+
 // What only an image's bytes can tell.
 struct ImageFacts {
   uint64_t checksum = 0;

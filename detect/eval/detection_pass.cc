@@ -6,6 +6,30 @@
 
 namespace berth::detect {
 
+int64_t images_at_once(const NmsOptions& nms) {
+  constexpr int64_t kMaxRows = 1 << 16;
+  return kMaxRows / std::clamp(nms.max_det, 1, kMaxNmsCandidates);
+}
+
+std::vector<std::vector<Detection>> read_detections(const Tensor& rows) {
+  struct Row {
+    Box box;
+    float score;
+    float class_id;
+  };
+  const int64_t capacity = rows.size(1);
+  std::vector<Row> values(rows.size(0) * capacity);
+  rows.read(std::as_writable_bytes(std::span(values)));
+  std::vector<std::vector<Detection>> found(rows.size(0));
+  for (size_t image = 0; image < found.size(); ++image) {
+    for (const Row& row : std::span(values).subspan(image * capacity, capacity)) {
+      if (row.score == 0) break;
+      found[image].push_back({row.box, static_cast<int32_t>(row.class_id), row.score});
+    }
+  }
+  return found;
+}
+
 void DetectionPass::run(const EvaluationBatch& batch, const std::function<DecodedDetections()>& forward) {
   std::vector<ImageDetections> earlier = read();
   issue(forward(), batch);
@@ -13,9 +37,7 @@ void DetectionPass::run(const EvaluationBatch& batch, const std::function<Decode
 }
 
 void DetectionPass::issue(const DecodedDetections& decoded, const EvaluationBatch& batch) {
-  // Room for max_det rows takes memory however few are found, so a large one takes a few images at a time.
-  constexpr int64_t kMaxRows = 1 << 16;
-  const int64_t at_once = kMaxRows / std::clamp(nms_.max_det, 1, kMaxNmsCandidates);
+  const int64_t at_once = images_at_once(nms_);
   for (int64_t first = 0; first < batch.size; first += at_once) {
     read_rows();
     const int64_t end = std::min<int64_t>(first + at_once, batch.size);
@@ -27,26 +49,16 @@ void DetectionPass::issue(const DecodedDetections& decoded, const EvaluationBatc
 
 void DetectionPass::read_rows() {
   if (!rows_.defined()) return;
-  const Tensor device_rows = std::exchange(rows_, {});
-  const int64_t capacity = device_rows.size(1);
-  std::vector<Row> rows(device_rows.size(0) * capacity);
-  device_rows.read(std::as_writable_bytes(std::span(rows)));
-  for (int64_t image = 0; image < device_rows.size(0); ++image) {
-    const auto first = rows.begin() + image * capacity;
-    read_.emplace_back(first, std::find_if(first, first + capacity, [](const Row& row) { return row.score == 0; }));
-  }
+  for (std::vector<Detection>& each : read_detections(std::exchange(rows_, {}))) read_.push_back(std::move(each));
 }
 
 std::vector<ImageDetections> DetectionPass::read() {
   read_rows();
   std::vector<ImageDetections> found;
-  for (const std::vector<Row>& rows : std::exchange(read_, {})) {
+  for (std::vector<Detection>& detections : std::exchange(read_, {})) {
     const size_t i = found.size();
-    found.push_back({indices_[i]});
-    for (const Row& row : rows) {
-      found[i].detections.push_back(
-          {letterboxes_[i].to_original(row.box), static_cast<int32_t>(row.class_id), row.score});
-    }
+    for (Detection& each : detections) each.box = letterboxes_[i].to_original(each.box);
+    found.push_back({indices_[i], std::move(detections)});
   }
   return found;
 }

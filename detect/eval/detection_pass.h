@@ -11,6 +11,11 @@ struct ImageDetections {
   std::vector<Detection> detections;  // In the original image's pixels.
 };
 
+// For how many images to select detections at a time. Room for max_det rows takes memory however few are found.
+int64_t images_at_once(const NmsOptions& nms);
+// Copies the rows of KeptDetections from the device. The boxes stay in the canvas's pixels.
+std::vector<std::vector<Detection>> read_detections(const Tensor& rows);
+
 // The steps that prediction and validation take for each batch, once it is uploaded.
 //
 // A read waits for all that has been issued. So that the device stays busy, run() reads the previous batch's
@@ -27,12 +32,6 @@ class DetectionPass {
   void finish() { found_(read()); }
 
  private:
-  struct Row {
-    Box box;
-    float score;
-    float class_id;
-  };
-
   void issue(const DecodedDetections& decoded, const EvaluationBatch& batch);
   // One copy from the device, unless max_det is in the thousands.
   std::vector<ImageDetections> read();
@@ -41,8 +40,8 @@ class DetectionPass {
   const Detector& detector_;
   NmsOptions nms_;
   Found found_;
-  Tensor rows_;                         // The latest detections, still on the device.
-  std::vector<std::vector<Row>> read_;  // For each image before those.
+  Tensor rows_;                               // The latest detections, still on the device.
+  std::vector<std::vector<Detection>> read_;  // For each image before those.
   std::vector<int64_t> indices_;
   std::vector<Letterbox> letterboxes_;
 };

@@ -11,6 +11,8 @@
 #include "detect/data/pairing.h"
 #include "detect/data/reader.h"
 #include "detect/image/codecs.h"
+#include "detect/video/video_writer.h"
+#include "host/background.h"
 #include "host/pending_file.h"
 
 namespace berth::detect {
@@ -34,6 +36,25 @@ void number_repeats(std::vector<std::string>& names) {
     while (!taken.insert(fmt::format("{}-{}", name, count)).second) ++count;
     name = fmt::format("{}-{}", name, count);
   }
+}
+
+// The stem of the video, if `name` is that of a frame: "clip" for "clip_12".
+std::optional<std::string> video_stem_of(std::string_view name) {
+  const size_t last = name.find_last_not_of("0123456789");
+  if (last == std::string_view::npos || last + 1 == name.size() || name[last] != '_') return {};
+  return std::string(name.substr(0, last));
+}
+
+// Gives the videos stems that differ, and under which no frame has the name of an image.
+void number_videos(std::vector<ResultVideo>& videos, const std::vector<std::string>& image_stems) {
+  std::set<std::string> reserved;
+  for (const std::string& stem : image_stems) {
+    if (auto video = video_stem_of(stem)) reserved.insert(std::move(*video));
+  }
+  std::vector<std::string> stems(reserved.begin(), reserved.end());
+  for (const ResultVideo& video : videos) stems.push_back(video.stem);
+  number_repeats(stems);
+  for (size_t i = 0; i < videos.size(); ++i) videos[i].stem = stems[reserved.size() + i];
 }
 
 // Without an id of its own, an image goes by its stem, as a number if it is one. Images that would share an id go by
@@ -101,17 +122,31 @@ class ResultList {
   }
 
   bool has(const fs::path& file) const {
-    return !fs::is_symlink(file) && earlier_.contains(line_for(file, read_file(file, kMaxImageFileBytes)));
+    if (fs::is_symlink(file)) return false;
+    const bool is_video = file.extension() == ".mp4";
+    return earlier_.contains(line_for(file, is_video ? sample_of(file) : read_file(file, kMaxImageFileBytes)));
   }
 
   // The list comes first, so that it has every file even if the process is killed.
   void write(const fs::path& file, std::string_view bytes) {
-    if (!list_.is_open()) list_.open(path_, std::ios::app);
-    if (!(list_ << line_for(file, bytes) << '\n' << std::flush)) throw file_error(path_, "written");
+    add_line(file, bytes);
     exists(file) ? replace_file(file, bytes) : write_file(file, bytes);
   }
 
+  void add_video(const fs::path& file) { add_line(file, sample_of(file)); }
+
  private:
+  // A video is known by its size and its start.
+  static std::string sample_of(const fs::path& file) {
+    const std::string start = read_start(file, 1 << 20);
+    return std::to_string(fs::file_size(file)) + start;
+  }
+
+  void add_line(const fs::path& file, std::string_view bytes) {
+    if (!list_.is_open()) list_.open(path_, std::ios::app);
+    if (!(list_ << line_for(file, bytes) << '\n' << std::flush)) throw file_error(path_, "written");
+  }
+
   static std::string line_for(const fs::path& file, std::string_view bytes) {
     return fmt::format("{:016x}{:016x}", crc64(file.filename().native()), crc64(bytes));
   }
@@ -126,11 +161,19 @@ class ResultList {
 class ResultFiles::Writer {
  public:
   Writer(fs::path folder, std::span<const LabelledImage> images, std::vector<std::string> classes,
-         const std::vector<OriginalId>& class_ids, const ResultFileOptions& options)
-      : folder_(std::move(folder)), images_(images), classes_(std::move(classes)), options_(options), list_(folder_) {
+         const std::vector<OriginalId>& class_ids, const ResultFileOptions& options, std::vector<ResultVideo> videos)
+      : folder_(std::move(folder)),
+        images_(images),
+        videos_(std::move(videos)),
+        classes_(std::move(classes)),
+        options_(options),
+        list_(folder_) {
     for (const LabelledImage& image : images) stems_.emplace_back(stem_of(image.path.native()));
     number_repeats(stems_);
+    number_videos(videos_, stems_);
     check_targets();
+    // This run may have fewer frames than the one that wrote them.
+    for (const fs::path& stale : frame_label_files()) fs::remove(stale);
     if (options.pictures || options.labels || options.json) make_folders(options.labels ? labels() : folder_);
     if (!options.json) return;
     const bool has_ids = std::any_of(class_ids.begin(), class_ids.end(), [](const auto& id) { return !id.empty(); });
@@ -140,22 +183,50 @@ class ResultFiles::Writer {
   }
 
   fs::path picture(int64_t image) const { return folder_ / (stems_.at(image) + ".jpg"); }
-  fs::path labels() const { return folder_ / "labels"; }
-  fs::path json() const { return folder_ / "predictions.json"; }
+  fs::path video(int64_t video) const { return folder_ / (videos_.at(video).stem + ".mp4"); }
+  fs::path labels() const { return folder_ / kLabelsName; }
+  fs::path json() const { return folder_ / kJsonName; }
 
   void add(int64_t image, std::span<const Detection> detections) {
-    if (options_.labels) write_labels(image, detections);
-    if (json_) append_json(image, detections);
+    if (options_.labels) write_labels(stems_.at(image), images_[image].size, detections);
+    if (json_) append_json(image_ids_.at(image), images_[image].path, detections);
     if (options_.pictures || options_.crops) undrawn_.push_back({image, {detections.begin(), detections.end()}});
-    if (std::ssize(undrawn_) >= 2 * int64_t{num_threads()}) flush();
+    if (std::ssize(undrawn_) >= 2 * int64_t{num_threads()}) draw_pictures();
+  }
+
+  void add_frame(int64_t index, int64_t frame, double seconds, Image pixels, std::span<const Detection> detections) {
+    const ResultVideo& source = videos_.at(index);
+    const std::string stem = fmt::format("{}_{}", source.stem, frame + 1);
+    if (options_.labels) write_labels(stem, pixels.size(), detections);
+    if (json_) append_json(json_text(stem), source.path, detections);
+    if (options_.crops) write_crops(stem, pixels, detections);
+    if (!options_.pictures) return;
+    if (index != drawn_index_) {
+      finish_video();
+      fs::remove(video(index));  // An earlier run's.
+      drawn_ = std::make_unique<VideoWriter>(video(index), source.is_live);
+      drawn_index_ = index;
+    }
+    // One frame is drawn and encoded while the next is detected.
+    drawing_.finish();
+    drawing_.add([this, seconds, image = std::move(pixels),
+                  found = std::vector(detections.begin(), detections.end())]() mutable {
+      draw_detections(image, found, classes_, options_.drawing);
+      drawn_->add(std::move(image), seconds);
+    });
   }
 
   void flush() {
+    draw_pictures();
+    finish_video();
+  }
+
+  void draw_pictures() {
     const auto undrawn = std::exchange(undrawn_, {});
     std::vector<std::string> encoded(undrawn.size());
     in_parallel(std::ssize(undrawn), [&](int64_t i) {
       Image drawn = read_image(images_[undrawn[i].first]);
-      if (options_.crops) write_crops(undrawn[i].first, drawn, undrawn[i].second);
+      if (options_.crops) write_crops(stems_[undrawn[i].first], drawn, undrawn[i].second);
       if (!options_.pictures) return;
       draw_detections(drawn, undrawn[i].second, classes_, options_.drawing);
       encoded[i] = encode_jpeg(drawn);
@@ -172,7 +243,26 @@ class ResultFiles::Writer {
   }
 
  private:
-  fs::path label_file(int64_t image) const { return labels() / (stems_.at(image) + ".txt"); }
+  fs::path label_file(const std::string& stem) const { return labels() / (stem + ".txt"); }
+
+  void finish_video() {
+    if (!drawn_) return;
+    drawing_.finish();
+    std::exchange(drawn_, nullptr)->finish();
+    list_.add_video(video(drawn_index_));
+  }
+
+  // The files that are there already, and that a frame's labels could replace.
+  std::vector<fs::path> frame_label_files() const {
+    if (!options_.labels || videos_.empty() || !is_folder(labels())) return {};
+    std::set<std::optional<std::string>> stems;
+    for (const ResultVideo& each : videos_) stems.insert(each.stem);
+    std::vector<fs::path> files;
+    for (const fs::path file : fs::directory_iterator(labels())) {
+      if (file.extension() == ".txt" && stems.contains(video_stem_of(file.stem().native()))) files.push_back(file);
+    }
+    return files;
+  }
 
   // Even what was once a result stays, if it is now an image that is read or that image's label file.
   void check_targets() const {
@@ -180,9 +270,9 @@ class ResultFiles::Writer {
     for (const LabelledImage& image : images_) image_folders.insert(folder_of(image.path.native()));
     bool holds_images = false;
     bool holds_labels = false;
+    std::error_code missing;
     for (const std::string_view own : image_folders) {
       const std::string absolute = normal_path(fs::absolute(own.empty() ? "." : own));
-      std::error_code missing;
       holds_images = holds_images || fs::equivalent(absolute, folder_, missing);
       for (const std::string& place : {absolute, usual_label_folder(absolute)}) {
         holds_labels = holds_labels || fs::equivalent(place, labels(), missing);
@@ -199,42 +289,48 @@ class ResultFiles::Writer {
       if (options_.pictures)
         require_free(picture(i), holds_images, "lies among the source images, and would be drawn over");
       if (options_.labels)
-        require_free(label_file(i), holds_labels, "is a label file of the images, and would be replaced");
+        require_free(label_file(stems_[i]), holds_labels, "is a label file of the images, and would be replaced");
+    }
+    for (const fs::path& file : frame_label_files()) require_free(file, false, "");
+    std::set<fs::path> sources;
+    for (const ResultVideo& each : videos_) sources.insert(fs::canonical(each.path, missing));
+    for (int64_t i = 0; i < std::ssize(videos_) && options_.pictures; ++i) {
+      require_free(video(i), sources.contains(fs::weakly_canonical(video(i), missing)),
+                   "is a source, and would be drawn over");
     }
     // Results are a list, and a data set is an object.
     if (options_.json && is_file(json()) && !trim(read_start(json(), 16)).starts_with('['))
       require_free(json(), false, "");
   }
 
-  void write_labels(int64_t image, std::span<const Detection> detections) {
+  void write_labels(const std::string& stem, ImageSize size, std::span<const Detection> detections) {
     if (detections.empty()) {
-      fs::remove(label_file(image));  // An earlier run's.
+      fs::remove(label_file(stem));  // An earlier run's.
       return;
     }
-    const Box whole = images_[image].size.bounds();
+    const Box whole = size.bounds();
     std::string rows;
     for (const auto& [box, id, score] : detections) {
       rows += fmt::format("{} {:g} {:g} {:g} {:g}{}\n", id, (box.x0 + box.x1) / 2 / whole.x1,
                           (box.y0 + box.y1) / 2 / whole.y1, box.width() / whole.x1, box.height() / whole.y1,
                           options_.scores ? fmt::format(" {:g}", score) : "");
     }
-    list_.write(label_file(image), rows);
+    list_.write(label_file(stem), rows);
   }
 
-  void write_crops(int64_t image, const Image& pixels, std::span<const Detection> detections) const {
+  void write_crops(const std::string& stem, const Image& pixels, std::span<const Detection> detections) const {
     std::map<int, int> numbers;
     for (const auto& [box, id, score] : detections) {
       const fs::path own = folder_ / "crops" / folder_name(classes_.at(id), id);
       make_folders(own);
       fs::path path;
-      while (path.empty() || fs::exists(path)) path = own / fmt::format("{}_{}.jpg", stems_[image], ++numbers[id]);
+      while (path.empty() || fs::exists(path)) path = own / fmt::format("{}_{}.jpg", stem, ++numbers[id]);
       write_image(path, cut_out(pixels, box));
     }
   }
 
-  void append_json(int64_t image, std::span<const Detection> detections) {
-    const std::string start = fmt::format(R"({{"image_id":{},"file_name":{})", image_ids_.at(image),
-                                          json_text(images_[image].path.filename()));
+  void append_json(const OriginalId& image_id, const fs::path& path, std::span<const Detection> detections) {
+    const std::string start = fmt::format(R"({{"image_id":{},"file_name":{})", image_id, json_text(path.filename()));
     std::string text;
     for (const auto& [box, id, score] : detections) {
       // A class that the annotations lack has no id, and any other might be that of a class that they have.
@@ -248,6 +344,7 @@ class ResultFiles::Writer {
 
   fs::path folder_;
   std::span<const LabelledImage> images_;
+  std::vector<ResultVideo> videos_;
   std::vector<std::string> classes_;
   ResultFileOptions options_;
   ResultList list_;
@@ -257,21 +354,33 @@ class ResultFiles::Writer {
   std::optional<PendingFile> json_;
   bool json_is_empty_ = true;
   std::vector<std::pair<int64_t, std::vector<Detection>>> undrawn_;
+  int64_t drawn_index_ = -1;  // Of the video that `drawn_` is for.
+  std::unique_ptr<VideoWriter> drawn_;
+  Background drawing_;  // Last, since its job uses the others.
 };
 
 ResultFiles::ResultFiles(fs::path folder, std::span<const LabelledImage> images, std::vector<std::string> classes,
-                         const std::vector<OriginalId>& class_ids, const ResultFileOptions& options)
-    : writer_(std::make_unique<Writer>(std::move(folder), images, std::move(classes), class_ids, options)) {}
+                         const std::vector<OriginalId>& class_ids, const ResultFileOptions& options,
+                         std::vector<ResultVideo> videos)
+    : writer_(std::make_unique<Writer>(std::move(folder), images, std::move(classes), class_ids, options,
+                                       std::move(videos))) {}
 
 ResultFiles::~ResultFiles() = default;
 
 void ResultFiles::add(int64_t image, std::span<const Detection> detections) { writer_->add(image, detections); }
+
+void ResultFiles::add_frame(int64_t video, int64_t frame, double seconds, Image pixels,
+                            std::span<const Detection> detections) {
+  writer_->add_frame(video, frame, seconds, std::move(pixels), detections);
+}
 
 void ResultFiles::flush() { writer_->flush(); }
 
 void ResultFiles::finish() { writer_->finish(); }
 
 fs::path ResultFiles::picture(int64_t image) const { return writer_->picture(image); }
+
+fs::path ResultFiles::video(int64_t video) const { return writer_->video(video); }
 
 fs::path ResultFiles::labels() const { return writer_->labels(); }
 

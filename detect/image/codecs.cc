@@ -262,17 +262,30 @@ DecodedImage decode_bmp(std::string_view bytes) {
   return decoded;
 }
 
+enum class Format : uint8_t { kOther, kJpeg, kPng, kWebp, kBmp, kTiff };
+
+Format format_of(std::string_view bytes) {
+  if (bytes.starts_with("\xFF\xD8")) return Format::kJpeg;
+  if (bytes.starts_with("\x89PNG")) return Format::kPng;
+  if (bytes.starts_with("RIFF") && bytes.size() >= 12 && bytes.substr(8, 4) == "WEBP") return Format::kWebp;
+  if (bytes.starts_with("BM")) return Format::kBmp;
+  return bytes.starts_with("II") || bytes.starts_with("MM") ? Format::kTiff : Format::kOther;
+}
+
 DecodedImage decode_by_content(std::string_view bytes, ImageSize needed) {
-  if (bytes.starts_with("\xFF\xD8")) return decode_jpeg(bytes, needed);
-  if (bytes.starts_with("\x89PNG")) return decode_png(bytes);
-  if (bytes.starts_with("RIFF") && bytes.size() >= 12 && bytes.substr(8, 4) == "WEBP") return decode_webp(bytes);
-  if (bytes.starts_with("BM")) return decode_bmp(bytes);
-  if (bytes.starts_with("II") || bytes.starts_with("MM")) return decode_tiff(bytes);
+  const Format format = format_of(bytes);
+  if (format == Format::kJpeg) return decode_jpeg(bytes, needed);
+  if (format == Format::kPng) return decode_png(bytes);
+  if (format == Format::kWebp) return decode_webp(bytes);
+  if (format == Format::kBmp) return decode_bmp(bytes);
+  if (format == Format::kTiff) return decode_tiff(bytes);
   if (bytes.starts_with("version https://git-lfs")) throw Error("it is a Git LFS pointer; run git lfs pull");
   throw Error(bytes.empty() ? "the file is empty" : "it is not JPEG, PNG, WebP, TIFF or BMP");
 }
 
 }  // namespace
+
+bool starts_like_image(std::string_view start) { return format_of(start) != Format::kOther; }
 
 ImageSize checked_size(int64_t width, int64_t height) {
   if (width < 1 || height < 1 || width * height > kMaxImagePixels) {

@@ -20,6 +20,9 @@ struct DecodedImage {
 // `stored` may be reduced, but not below `needed`, an upright size. `path` is for the FileError.
 DecodedImage decode_image(std::string_view bytes, ImageSize needed, const std::filesystem::path& path);
 
+// Whether the first 12 bytes are those of a format that decode_image() takes.
+bool starts_like_image(std::string_view start);
+
 // For the decoders. These throw Error, with the bare cause.
 ImageSize checked_size(int64_t width, int64_t height);
 DecodedImage decode_tiff(std::string_view bytes);

@@ -96,6 +96,7 @@ class CpuBackend final : public Backend {
   ConvFusion conv_fusion(const ConvShape& shape, DType dtype) override {
     return fusion_pays(shape, dtype) ? ConvFusion{.forward = true, .weight_parts = 1} : ConvFusion();
   }
+  int64_t packed_weight_floats(const InferenceConv& kernel) override { return cpu::packed_weight_floats(kernel); }
 
   void upload(void* device, const void* host, size_t bytes) override { std::memcpy(device, host, bytes); }
   void download(void* host, const void* device, size_t bytes) override { std::memcpy(host, device, bytes); }

@@ -65,6 +65,17 @@ struct FusedConvBackward {
   BERTH_KERNEL bool finishes_input_norm() const { return input_norm.rows > 0; }
 };
 
-BERTH_KERNEL_FAMILY(FusedKernels, FusedConvForward, FusedConvBackward);
+// y = activation(conv's result) + residual, for weights that do not change. A back end gets this only if its
+// packed_weight_floats() is not zero, and then with any channel counts and alignment.
+struct InferenceConv {
+  ConvForward conv;  // It has a bias.
+  Activation activation = Activation::kNone;
+  Matrix residual;  // Optional.
+  // The kernel first fills this from `conv.weights`, unless it `is_packed`. Only their dtype is then read.
+  float* packed = nullptr;
+  bool is_packed = false;
+};
+
+BERTH_KERNEL_FAMILY(FusedKernels, FusedConvForward, FusedConvBackward, InferenceConv);
 
 }  // namespace berth::kernels

@@ -1,6 +1,7 @@
 #include "berth/core/ops/batch_norm.h"
 
 #include "core/op_trace.h"
+#include "core/ops/nn/folding.h"
 #include "core/ops/nn/fusion.h"
 #include "core/ops/nn/norm_activation.h"
 
@@ -119,6 +120,9 @@ Tensor batch_norm(const Tensor& x, const Tensor& gamma, const Tensor& beta, cons
     if (Op::records(inputs)) op.record(y, inputs, zero_gradients(inputs.size()));
     return y;
   }
+
+  const bool may_fold = !options.training && !Op::records(inputs);
+  if (may_fold && fold_into_convolution(input, scale, shift, running, options, residual, y)) return y;
 
   const Tensor values = as_matrix(input);
   const Tensor packed[] = {as_packed(scale), as_packed(shift)};

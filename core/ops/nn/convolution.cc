@@ -2,6 +2,7 @@
 
 #include "berth/core/ops/layout.h"
 #include "core/op_trace.h"
+#include "core/ops/nn/folding.h"
 #include "core/ops/nn/fused_conv.h"
 #include "core/ops/nn/images.h"
 #include "core/ops/nn/plain_conv.h"
@@ -72,7 +73,10 @@ Tensor conv2d(const Tensor& x, const Tensor& weights, const Tensor& bias, const 
   require_image_size(op, conv_output_shape(shape));
 
   const kernels::TrainingScope training(Op::records({images, filters, shift}));
-  if (!Op::records({images, filters, shift})) return convolve(shape, images, filters, shift);
+  if (!Op::records({images, filters, shift})) {
+    Tensor deferred = convolve_later(shape, images, filters, shift);
+    return deferred.defined() ? deferred : convolve(shape, images, filters, shift);
+  }
 
   Origin origin{.work =
                     static_cast<double>(conv_output_shape(shape).numel()) * static_cast<double>(w[1] * w[2] * w[3])};

@@ -2,7 +2,7 @@
 
 namespace berth {
 
-kernels::NormCoefficients Normalization::coefficients(int64_t first_channel) const {
+kernels::NormCoefficients norm_coefficients(const Tensor& table, int64_t first_channel) {
   float* first = data(table) + first_channel;
   const int64_t channels = cols(table);
   return {first, first + channels, first + 2 * channels, first + 3 * channels};

@@ -12,6 +12,9 @@
 
 namespace berth {
 
+// The rows of a [4, channels] table.
+kernels::NormCoefficients norm_coefficients(const Tensor& table, int64_t first_channel = 0);
+
 // All that batch_norm() keeps.
 struct Normalization {
   Saved x;
@@ -23,7 +26,9 @@ struct Normalization {
   uint64_t node = 0;                      // The sequence of the result's node.
   std::weak_ptr<DeferredWrite> deferred;  // Of the result.
 
-  kernels::NormCoefficients coefficients(int64_t first_channel = 0) const;
+  kernels::NormCoefficients coefficients(int64_t first_channel = 0) const {
+    return norm_coefficients(table, first_channel);
+  }
   // Writes the result's channels from `first_channel` on to `y`. The residual is optional.
   void apply(const Tensor& y, const Tensor& residual, int64_t first_channel = 0) const;
 };

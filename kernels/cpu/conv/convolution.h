@@ -11,7 +11,7 @@ struct ComputedOperands {
   const ComputedMatrix* dy = nullptr;
 };
 
-// Each picks the fastest algorithm for the shape. Only layers with one group can be fused.
+// Each picks the fastest algorithm for the shape. Only layers with one group can have computed operands.
 void run(const ConvForward& kernel, Scratch& scratch, const Fusion& fusion = {});
 void run(const ConvDataGradient& kernel, Scratch& scratch, const Fusion& fusion = {});
 void run(const ConvWeightGradient& kernel, Scratch& scratch, const ComputedOperands& computed = {});

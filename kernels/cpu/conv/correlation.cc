@@ -202,7 +202,7 @@ void correlate_directly(const Correlation& c, Scratch& scratch) {
       passes.push_back({.y = &y,
                         .x = &x,
                         .panels = c.panels(y, x),
-                        .weights = scratch.take<float>(c.groups * c.panels(y, x).size()),
+                        .weights = c.fusion.take_packed(c.groups * c.panels(y, x).size(), scratch),
                         .patch_rows = scratch.take<int64_t>(bands.rows * x.outputs),
                         .out_rows = scratch.take<int64_t>(bands.rows * x.outputs),
                         .run_starts = scratch.take<int64_t>(int64_t{y.taps} * x.taps)});
@@ -215,7 +215,7 @@ void correlate_directly(const Correlation& c, Scratch& scratch) {
 
   for (Pass& pass : passes) pass.fill_tables(c, bands);
   const int64_t panels = passes[0].panels.count();
-  parallel_for(c.groups * panels, [&](int64_t task, int /*thread*/) {
+  parallel_for(c.fusion.must_pack() ? c.groups * panels : 0, [&](int64_t task, int /*thread*/) {
     const int group = static_cast<int>(task / panels);
     for (const Pass& pass : passes) {
       c.pack_weights(group, *pass.y, *pass.x, task % panels, pass.weights + group * pass.panels.size());
@@ -230,7 +230,8 @@ void correlate_directly(const Correlation& c, Scratch& scratch) {
     const Band band(c, bands, number, group);
     copy_patch(band.image, c.in_channels, c.y, c.x, band.top, band.rows, bands.cols, patches[thread]);
 
-    const Region own = passes[0].panels.share(band.out.row, band.out.rows, task % parts, parts);
+    Region own = passes[0].panels.share(band.out.row, band.out.rows, task % parts, parts);
+    own.col += band.out.col;
     const auto rows_of = [&](const Pass& pass) {
       return std::min(bands.rows, pass.y->outputs - band.top) * pass.x->outputs;
     };

@@ -128,13 +128,15 @@ void add_weight_gradient(const Stretch stretch, void* image, const Matrix dy, in
 void correlate_depthwise(const Correlation& c, Scratch& scratch) {
   const int64_t channels = c.groups;
   const int64_t taps = int64_t{c.y.kernel} * c.x.kernel;
-  auto* weights = scratch.take<float>(taps * channels);
+  auto* weights = c.fusion.take_packed(taps * channels, scratch);
   const auto tap_lists = scratch.take_per_thread<Tap>(taps);
+  const int64_t lines = int64_t{c.batch} * c.y.out;
+  Epilogue* const epilogue = c.fusion.epilogue;
+  if (epilogue != nullptr) epilogue->reserve(lines, scratch);
   if (scratch.measuring()) return;
 
-  transpose({c.weights, taps}, channels, taps, weights, channels);
+  if (c.fusion.must_pack()) transpose({c.weights, taps}, channels, taps, weights, channels);
   // Adjacent rows read the same inputs, so one thread takes several.
-  const int64_t lines = int64_t{c.batch} * c.y.out;
   const int64_t tasks =
       std::min<int64_t>(lines, std::min(divide_up(lines * c.x.out * channels, 8192), 16L * num_threads()));
   parallel_for(tasks, [&](int64_t task, int thread) {
@@ -148,6 +150,7 @@ void correlate_depthwise(const Correlation& c, Scratch& scratch) {
                         correlate_stretch(stretch, image, weights, c.bias, channels, out, c.accumulate);
                       });
       }
+      if (epilogue != nullptr) epilogue->take(line, {line * c.x.out, c.x.out, 0, channels});
     }
   });
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/cpu/conv/convolution.h"
-#include "kernels/shared/fused_conv.h"
 
 namespace berth::kernels::cpu {
 namespace {
@@ -281,6 +280,51 @@ class InputNormGradient final : public BandSums {
   NormParameterGradient kernel_;
 };
 
+// Adds the bias, applies the activation and adds the residual, in place.
+class Activate final : public Epilogue {
+ public:
+  explicit Activate(const InferenceConv& kernel)
+      : map_{kernel.conv.y, kernel.residual, const_cast<float*>(kernel.conv.bias), kernel.activation} {}
+
+  void reserve(int64_t /*bands*/, Scratch& /*scratch*/) override {}
+
+  void prefetch(const Region& region, Prefetcher& prefetcher) const override {
+    if (map_.residual.buffer.data != nullptr) prefetcher.add(map_.residual, region);
+  }
+
+  [[gnu::flatten]] void take(int64_t /*band*/, const Region& region) const override {
+    compute(map_, region, {advance(map_.y.buffer, region.row * map_.y.pitch + region.col), map_.y.pitch});
+  }
+
+ private:
+  struct Map {
+    Matrix y;
+    Matrix residual;
+    float* bias;
+    Activation activation;
+
+    BERTH_KERNEL Operands<2, 1> sweep() const { return {{&y, &residual}, {bias}}; }
+    template <class L, class Element>
+    BERTH_KERNEL L value_at(const Element& element) const {
+      const L value = activate(activation, element.input(0) + element.constant(0));
+      return residual.buffer.data != nullptr ? value + element.input(1) : value;
+    }
+  };
+
+  Map map_;
+};
+
+// Returns the size of the packed weights.
+int64_t run_fused(const InferenceConv& kernel, Scratch& scratch) {
+  PackedWeights packed{kernel.packed, kernel.is_packed};
+  Activate activate(kernel);
+  const bool is_plain = kernel.activation == Activation::kNone && kernel.residual.buffer.data == nullptr;
+  ConvForward conv = kernel.conv;
+  if (!is_plain) conv.bias = nullptr;
+  run(conv, scratch, {.epilogue = is_plain ? nullptr : &activate, .packed = &packed});
+  return packed.size;
+}
+
 void run_fused(const FusedConvForward& kernel, Scratch& scratch) {
   const NormalizedInput x(kernel.x);
   Statistics statistics(kernel.statistics);
@@ -319,12 +363,19 @@ bool fusion_pays(const ConvShape& shape, DType dtype) {
          pixels >= 2 * weights_per_output;
 }
 
+int64_t packed_weight_floats(const InferenceConv& kernel) {
+  Scratch measure;
+  return can_fuse(kernel.conv.x.buffer.dtype) ? run_fused(kernel, measure) : 0;
+}
+
 bool run_if_fused(const Kernel& kernel, Scratch& scratch) {
   const auto* forward = kernel.get_if<FusedConvForward>();
   const auto* backward = kernel.get_if<FusedConvBackward>();
+  const auto* inference = kernel.get_if<InferenceConv>();
   if (forward != nullptr) run_fused(*forward, scratch);
   if (backward != nullptr) run_fused(*backward, scratch);
-  return forward != nullptr || backward != nullptr;
+  if (inference != nullptr) run_fused(*inference, scratch);
+  return forward != nullptr || backward != nullptr || inference != nullptr;
 }
 
 }  // namespace berth::kernels::cpu

@@ -277,8 +277,8 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
   const int64_t in_step = point_step(block * in_pitch);
   const int64_t out_step = point_step(block * out_pitch);
 
-  auto* packed = scratch.take<float>(taps.size());
-  auto* weights = scratch.take<float>(kPoints * weight_step);
+  auto* packed = scratch.take<float>(c.fusion.must_pack() ? taps.size() : 0);
+  auto* weights = c.fusion.take_packed(kPoints * weight_step, scratch);
   auto* bias = scratch.take<float>(out_pitch);
   auto* in_rows = scratch.take<int64_t>(block);
   auto* out_rows = scratch.take<int64_t>(block);
@@ -294,7 +294,7 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
   fill_multiples(in_rows, block, in_pitch);
   fill_multiples(out_rows, block, out_pitch);
   if (c.bias != nullptr) std::fill(std::copy_n(c.bias, c.out_channels, bias), bias + out_pitch, 0.0F);
-  parallel_for(panels.count(), [&](int64_t panel, int /*thread*/) {
+  parallel_for(c.fusion.must_pack() ? panels.count() : 0, [&](int64_t panel, int /*thread*/) {
     c.pack_weights(0, c.y.phases[0], c.x.phases[0], panel, packed);
     const int64_t size = c.in_channels * panels.width(panel);
     float* from = packed + taps.offset(panel);

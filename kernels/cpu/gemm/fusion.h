@@ -44,10 +44,26 @@ class Epilogue {
   virtual void take(int64_t band, const Region& region) const = 0;
 };
 
-// Both are optional. `input` takes the place of the left operand, or of a convolution's images.
+// Memory in which packed weights outlast a call.
+struct PackedWeights {
+  float* data = nullptr;
+  bool is_filled = false;
+  int64_t size = 0;  // The kernel sets this, also when the scratch memory is only measured.
+};
+
+// All are optional. `input` takes the place of the left operand, or of a convolution's images.
 struct Fusion {
   const ComputedMatrix* input = nullptr;
   Epilogue* epilogue = nullptr;
+  PackedWeights* packed = nullptr;  // Only for a product that packs its right operand in one piece.
+
+  // The memory for the packed right operand, and whether the kernel has to fill it.
+  float* take_packed(int64_t size, Scratch& scratch) const {
+    if (packed == nullptr) return scratch.take<float>(size);
+    packed->size = size;
+    return packed->data;
+  }
+  bool must_pack() const { return packed == nullptr || !packed->is_filled; }
 };
 
 }  // namespace berth::kernels::cpu

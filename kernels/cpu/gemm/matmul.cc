@@ -17,7 +17,7 @@ void run(const Matmul& kernel, Scratch& scratch, const float* bias, const Fusion
   const Panels panels{depth, kernel.n};
   const bool in_place = !kernel.transpose_a && left.buffer.dtype == DType::kFloat32 && fusion.input == nullptr;
   const int64_t blocks = divide_up(kernel.m, block);
-  auto* packed = scratch.take<float>(panels.size());
+  auto* packed = fusion.take_packed(panels.size(), scratch);
   auto* a_rows = scratch.take<int64_t>(block);
   auto* c_rows = scratch.take<int64_t>(block);
   // An odd number of cache lines, or the rows that a transposition writes together would evict each other.
@@ -28,7 +28,7 @@ void run(const Matmul& kernel, Scratch& scratch, const float* bias, const Fusion
 
   fill_multiples(a_rows, block, in_place ? left.pitch : copy_pitch);
   fill_multiples(c_rows, block, kernel.c.pitch);
-  parallel_for(panels.count(), [&](int64_t panel, int /*thread*/) {
+  parallel_for(fusion.must_pack() ? panels.count() : 0, [&](int64_t panel, int /*thread*/) {
     pack_panel(right, kernel.transpose_b, depth, panels, panel, 0, packed);
   });
 

@@ -103,7 +103,7 @@ struct ImageSource {
 };
 
 // One image file, those in a folder and its subfolders, or those that match a glob, in which ** stands for any folders.
-// Throws FileError if there is none that decodes.
+// Videos are counted in a finding. Throws FileError if there is no image that decodes.
 ImageSource read_source(const std::filesystem::path& source);
 
 }  // namespace berth::detect

@@ -25,6 +25,18 @@ struct ImageSize {
   bool operator==(const ImageSize&) const = default;
 };
 
+enum class ChannelOrder : uint8_t { kRgb, kBgr };
+
+// Pixels of three bytes each, in memory that the caller owns.
+struct ImageView {
+  const uint8_t* pixels = nullptr;  // The top left one.
+  ImageSize size;
+  int64_t stride = 0;  // Bytes from one row to the next, negative if the rows lie bottom-up. Zero means 3 * width.
+  ChannelOrder order = ChannelOrder::kRgb;
+
+  const uint8_t* row(int y) const { return pixels + y * (stride != 0 ? stride : int64_t{3} * size.width); }
+};
+
 // 8-bit RGB, row after row with no gaps.
 class Image {
  public:
@@ -38,6 +50,7 @@ class Image {
   const std::vector<uint8_t>& bytes() const { return bytes_; }
   const uint8_t* at(int x, int y) const { return bytes_.data() + (int64_t{y} * size_.width + x) * 3; }
   uint8_t* at(int x, int y) { return bytes_.data() + (int64_t{y} * size_.width + x) * 3; }
+  ImageView view() const { return {bytes_.data(), size_}; }
 
   bool operator==(const Image&) const = default;
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+
 #include "berth/core/tensor.h"
 #include "berth/kernels/options.h"
 
@@ -30,5 +32,30 @@ struct BatchNormOptions {
 // recompute it.
 Tensor batch_norm(const Tensor& x, const Tensor& gamma, const Tensor& beta, const ChannelStatistics& running,
                   const BatchNormOptions& options = {});
+
+// Convolutions' weights, kept ready for inference: with the next batch norm folded in, and packed for the device. The
+// model's own tensors stay as they are, and a layer is folded again after they change. Thread-safe.
+class FoldedWeights {
+ public:
+  class Cache;
+
+  FoldedWeights();
+
+  // While one lives, this thread's conv2d() calls that need no gradient use those weights. A batch_norm() of such a
+  // result by the running statistics is then part of the convolution. Results change only in their rounding.
+  class Scope {
+   public:
+    explicit Scope(const FoldedWeights& weights);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    std::shared_ptr<Cache> outer_;
+  };
+
+ private:
+  std::shared_ptr<Cache> cache_;
+};
 
 }  // namespace berth

@@ -1,0 +1,1 @@
+berth_test(predict LIBRARIES berth::detect berth_test_support)
