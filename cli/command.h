@@ -23,6 +23,10 @@ struct Report {
 bool& prints_json();
 // One line on standard output.
 void print_json(const nlohmann::ordered_json& json);
+// Starts the object early, with `members` and then a list whose items are printed as they come, one on each line. The
+// next print_json() ends the list and adds its own members, so a failure too leaves one valid object.
+void begin_json_list(nlohmann::ordered_json members, const std::string& key);
+void print_json_item(const nlohmann::ordered_json& item);
 
 // Says why the command failed, in `log` and with --json on standard output too. Gives `code`.
 int report_failure(ExitCode code, const std::exception& error, std::FILE* log = stderr);

@@ -79,9 +79,9 @@ TEST_F(Predicting, ServesSeveralThreads) {
 TEST_F(Predicting, HoldsNoMoreMemoryAfterImagesOfManySizes) {
   const Allocator& allocator = current_device().allocator();
   predictor_(wide_.view());
-  const size_t held = allocator.stats().bytes_in_use;
+  const size_t held = allocator.stats().in_use;
   for (int side = 1; side < 60; ++side) predictor_(Image({side, 60 - side}).view(), {.imgsz = 8 * (1 + side % 7)});
-  EXPECT_EQ(allocator.stats().bytes_in_use, held);
+  EXPECT_EQ(allocator.stats().in_use, held);
 }
 
 TEST_F(Predicting, ReplaysAsAGraphOnTheModelsDevice) {
