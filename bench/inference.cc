@@ -8,11 +8,9 @@
 namespace berth::detect {
 namespace {
 
-// A square BGR image of 720 pixels, so that resizing is timed too. With WEIGHTS in the environment, that model runs in
-// place of a random one with 80 classes.
+// A square BGR image of 720 pixels, so that resizing is timed too.
 void yolov8n(benchmark::State& state) {
-  const char* weights = std::getenv("WEIGHTS");
-  const Model model = weights != nullptr ? load_model(weights) : Model{make_detector("yolov8n", 80)};
+  const Model model{make_detector("yolov8n", 80)};
   model.detector->set_training(false);
   const Predictor predictor(model);
   constexpr int kSide = 720;

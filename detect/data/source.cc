@@ -4,6 +4,8 @@
 #include <fnmatch.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "berth/train/tfrecord.h"
 #include "detect/data/formats/foreign.h"
 #include "detect/data/repair.h"
@@ -50,7 +52,7 @@ Files matching_files(const std::string& pattern, Findings& findings) {
   const std::string top(folder_of(std::string_view(pattern).substr(0, pattern.find_first_of("*?["))));
   // Without FNM_PATHNAME a star crosses folders, and "**/" must also stand for none.
   std::string flat = top.empty() ? "./" + pattern : pattern;
-  for (size_t at; (at = flat.find("**/")) != std::string::npos;) flat.replace(at, 3, "*");
+  for (size_t at; (at = flat.find("**/")) != std::string::npos;) flat.erase(at + 1, 2);
   Files files = files_under(top.empty() ? "." : top, findings);
   std::erase_if(files, [&](const std::string& file) { return fnmatch(flat.c_str(), file.c_str(), 0) != 0; });
   return files;

@@ -258,7 +258,8 @@ class ResultFiles::Writer {
     std::set<std::optional<std::string>> stems;
     for (const ResultVideo& each : videos_) stems.insert(each.stem);
     std::vector<fs::path> files;
-    for (const fs::path file : fs::directory_iterator(labels())) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(labels())) {
+      const fs::path& file = entry.path();
       if (file.extension() == ".txt" && stems.contains(video_stem_of(file.stem().native()))) files.push_back(file);
     }
     return files;

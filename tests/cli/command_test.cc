@@ -223,6 +223,32 @@ TEST_F(Command, PredictPrintsAsItGoesAndTidiesUpAfterCtrlC) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder_.path() / "found"), {}), printed + 1);
 }
 
+TEST_F(Command, PredictCountsFramesAsImagesInOneJsonObject) {
+  // NOLINTNEXTLINE(bugprone-command-processor): as a script would.
+  const auto shell = [&](const std::string& line) {
+    return std::system(("cd " + folder_.path().string() + line).c_str());
+  };
+  if (shell(" && command -v ffmpeg >/dev/null") != 0) GTEST_SKIP() << "FFmpeg is not installed";
+  ASSERT_EQ(shell(" && ffmpeg -nostdin -v error -f lavfi -i testsrc=size=64x48:rate=10:duration=1 'a, b.mkv'"), 0);
+  folder_.write("cut.mp4", "");
+  run("shapes project=. name=set imgsz=64 train_images=2 val_images=1");
+  run("train data=set imgsz=64 batch=2 steps=1 plots=false project=. name=run");
+  const std::string predict = "predict model=run/weights/best.safetensors vid_stride=4 ";
+
+  const nlohmann::json found = json(predict + R"("source=['a, b.mkv', -]" <set/images/val/00000.jpg)");
+  ASSERT_EQ(found["images"].size(), 4);
+  EXPECT_EQ(found["images"][2]["frame"], 8);
+  EXPECT_EQ(found["images"][2]["seconds"], 0.8);
+  EXPECT_EQ(found["images"][3]["picture"], "runs/detect/predict/stdin.jpg");
+  EXPECT_TRUE(std::filesystem::exists(folder_.path() / found["folder"].get<std::string>() / "a, b.mp4"));
+
+  const Outcome failed = run(predict + "'source=*.m*' save=false --json");
+  EXPECT_EQ(failed.code, 2);
+  const nlohmann::json partial = nlohmann::json::parse(failed.out);
+  EXPECT_EQ(partial["images"].size(), 3);
+  EXPECT_THAT(partial.value("error", ""), HasSubstr("cut.mp4: cannot be read as a video"));
+}
+
 TEST_F(Command, ReplaysATrace) {
   folder_.write("trace.csv", "op,id,bytes\na,1,1024\na,2,512\nf,1,\n");
   EXPECT_EQ(json("replay trace.csv")["peak_live_bytes"], 1536);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "berth/core/ops/creation.h"
+#include "berth/core/ops/layout.h"
 #include "berth/detect/inference.h"
 #include "berth/placement/scope.h"
 #include "berth/train/layers.h"
@@ -18,8 +19,8 @@ class ColourDetector final : public Detector {
     for (const std::array<float, 3> pixel : {std::array{1.0F, -1.0F, -1.0F}, std::array{-1.0F, -1.0F, 1.0F}}) {
       for (int i = 0; i < 64; ++i) filters.insert(filters.end(), pixel.begin(), pixel.end());
     }
-    conv_.weight().detach().copy_from(constant(filters, {2, 8, 8, 3}));
     const StateDict state = state_dict();
+    state.at("conv.weight").detach().copy_from(permute(constant(filters, {2, 8, 8, 3}), {0, 3, 1, 2}));
     state.at("bn.weight").detach().fill(20.0 / 64);
     state.at("bn.bias").detach().fill(-12);
   }
