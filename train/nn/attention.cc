@@ -23,7 +23,7 @@ Tensor initial_projections(int64_t width, int64_t heads) {
 }
 
 Tensor additive(const Tensor& mask) {
-  return mask.dtype() == DType::kUInt8 ? where(mask, -INFINITY, 0.0F) : cast(mask, DType::kFloat32);
+  return is_mask(mask.dtype()) ? where(mask, -INFINITY, 0.0F) : cast(mask, DType::kFloat32);
 }
 
 Tensor joined(const AttentionMasks& masks, const Shape& keys) {

@@ -145,8 +145,9 @@ struct Attention {
 Tensor additive_mask(const Op& op, const Tensor& given, const Shape& scores) {
   if (!given.defined()) return given;
   Tensor mask = op.input(given, "the mask");
-  op.require(mask.dtype() != DType::kInt32 && broadcast_strides(mask, scores),
-             "the mask is {}, expected uint8 or a floating dtype, and a shape that broadcasts to {}", mask, scores);
+  op.require((is_mask(mask.dtype()) || is_floating(mask.dtype())) && broadcast_strides(mask, scores),
+             "the mask is {}, expected uint8, bool or a floating dtype, and a shape that broadcasts to {}", mask,
+             scores);
   if (is_floating(mask.dtype())) return mask;
   Tensor added = op.output(mask.shape(), DType::kFloat32);
   compute(added, kernels::Select(), mask, scalar(op.device(), 0), scalar(op.device(), -INFINITY));
