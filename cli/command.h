@@ -38,6 +38,7 @@ std::unique_ptr<Command> train_command();
 std::unique_ptr<Command> val_command();
 std::unique_ptr<Command> predict_command();
 std::unique_ptr<Command> export_command();
+std::unique_ptr<Command> compare_command();
 std::unique_ptr<Command> check_command();
 std::unique_ptr<Command> convert_command();
 std::unique_ptr<Command> bench_command();

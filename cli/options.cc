@@ -52,7 +52,9 @@ std::optional<std::vector<Setting>> read_settings(const Options& options, const 
     std::string key = word.substr(0, equals);
     std::replace(key.begin(), key.end(), '-', '_');
     const Option* option = options.find(key);
-    if (option == nullptr && !dashed && equals == std::string::npos && !options.positional.empty()) {
+    // A path may hold an equals sign, as in runs/lr=0.01.
+    const bool has_key = equals != std::string::npos && key.find('/') == std::string::npos;
+    if (option == nullptr && !dashed && !has_key && !options.positional.empty()) {
       settings.push_back({options.positional, word});
       continue;
     }
@@ -108,7 +110,9 @@ bool parse_arguments(std::string_view command, std::string_view summary, const O
     const Option* option = options.find(setting->key);
     if (option == nullptr) refuse_unknown(setting->key, options);
     // The last one counts.
-    if (std::ranges::find(setting + 1, settings.end(), setting->key, &Setting::key) != settings.end()) continue;
+    if (!option->repeats &&
+        std::ranges::find(setting + 1, settings.end(), setting->key, &Setting::key) != settings.end())
+      continue;
     try {
       option->set(setting->value);
     } catch (const InvalidArgument& error) {

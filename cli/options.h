@@ -46,6 +46,7 @@ struct Option {
   bool is_switch = false;
   std::string bare_value;  // What the key alone means, if it may stand alone.
   std::function<void(const std::string&)> set;
+  bool repeats = false;  // Every value that is given is set, and not only the last.
 };
 
 // The options of one command. Each is bound to a variable, which holds its default and outlives this.

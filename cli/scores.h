@@ -7,6 +7,9 @@
 
 namespace berth::cli {
 
+// A name's width in a terminal's columns, up to 40.
+size_t width_of(const std::string& name);
+
 // A callback that shows how the check of a split's images is going, and erases that when it is over.
 std::function<void(detect::Split, int64_t, int64_t)> show_scan();
 void announce_findings(const std::vector<detect::Finding>& findings);

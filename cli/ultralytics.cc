@@ -52,8 +52,8 @@ constexpr UltralyticsKey kKeys[] = {
     {"dropout", "0", kNoMode},
     {"split", "val", kTrain | kVal},
     {"save_json", "false", kTrain | kVal},
-    {"conf", "", kRunning},
-    {"iou", "0.7", kRunning},
+    {"conf", "", kEveryMode},
+    {"iou", "0.7", kEveryMode},
     {"max_det", "300", kEveryMode},
     {"quantize", "32 fp32", kEveryMode},
     {"dnn", "false", kVal | kPredict},
@@ -201,6 +201,8 @@ Settings cfg_settings(const std::string& path, Mode mode, const Options& options
     // These mean something else in training: the run's folder and batch, and its validation's threshold.
     remove(settings, {"name", "exist_ok", "batch"});
     if (mode != kVal) remove(settings, {"conf"});
+    // An export goes beside its weights, and by default has no NMS.
+    if (mode == kExport) remove(settings, {"project", "iou", "agnostic_nms"});
     if (const std::string* nms = value_of(settings, "nms"); nms != nullptr && lowercase(*nms) == "true")
       remove(settings, {"nms"});
   }
@@ -238,7 +240,8 @@ Settings respelled(const Setting& setting, Mode mode) {
   if (key == "amp" && word == "fp32") return {{key, "false"}};
   if (key == "amp" && mode == kTrain && (word == "bf16" || word == "fp16")) return {{key, "true"}, {"amp_dtype", word}};
   if (key == "half" && infers) return {{"amp", value}};
-  if (key == "quantize" && infers && (word == "16" || word == "fp16")) return {{"amp", "true"}};
+  if (key == "quantize" && mode != kTrain && (word == "16" || word == "fp16"))
+    return {{infers ? "amp" : "half", "true"}};
   if (key == "end2end" && (word == "true" || word == "false")) return {{"nms", word == "true" ? "false" : "None"}};
   if (key == "multi_scale" && (word == "true" || word == "false")) return {{key, word == "true" ? "0.5" : "0"}};
   return {setting};

@@ -35,7 +35,6 @@ if(TARGET berth_cli)
   set_target_properties(berth_cli PROPERTIES INSTALL_RPATH $ORIGIN/${to_libraries})
   add_dependencies(berth_installed berth_cli)
   install(TARGETS berth_cli)
-  install(PROGRAMS scripts/to-ultralytics DESTINATION ${CMAKE_INSTALL_DATADIR}/berth)
 endif()
 
 install(EXPORT berth NAMESPACE berth:: FILE berth-config.cmake DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/berth)

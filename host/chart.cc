@@ -57,6 +57,13 @@ std::pair<Axis, Axis> axes_of(const LineChart& chart) {
   return {{0, right, 1}, {std::min(low, high), high}};
 }
 
+// The attributes that give a line its look.
+std::string stroke_of(const Series& series) {
+  constexpr std::string_view kDashes[] = {"none", "7 3", "2 2", "9 3 2 3"};
+  return fmt::format(R"(class="{}" stroke="{}" stroke-dasharray="{}")", series.name.empty() ? "faint" : "line",
+                     series.colour, kDashes[series.dashes % std::size(kDashes)]);
+}
+
 }  // namespace
 
 std::string PlotArea::axes(std::span<const Tick> x_ticks, std::span<const Tick> y_ticks) const {
@@ -84,8 +91,13 @@ std::string legend_entry(std::string_view colour, std::string_view name) {
   return fmt::format(R"(<span><i style="background:{}"></i>{}</span>)", colour, name_html(name));
 }
 
+std::string legend_entry(const Series& series) {
+  return fmt::format(R"(<span><svg class="key"><polyline {} points="0,5 26,5"/></svg>{}</span>)", stroke_of(series),
+                     name_html(series.name));
+}
+
 std::string draw_chart(const LineChart& chart) {
-  const PlotArea area = chart.unit_square ? PlotArea{52, 8, 440, 340} : PlotArea{52, 8, 290, 170};
+  const PlotArea area = chart.is_large ? PlotArea{52, 8, 340, 300} : PlotArea{52, 8, 290, 170};
   const std::pair<Axis, Axis> axes = axes_of(chart);
   const auto x = [&](double value) { return area.x(axes.first.place(value)); };
   const auto y = [&](double value) { return area.y(std::min(axes.second.place(value), 1.0)); };
@@ -106,10 +118,9 @@ std::string draw_chart(const LineChart& chart) {
       dots += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5" fill="{}"><title>{}: {:.4g}</title></circle>)",
                           x(along), y(up), series.colour, along, up);
     }
-    marks += fmt::format(R"(<polyline class="{}" stroke="{}" points="{}"/>{})", series.name.empty() ? "faint" : "line",
-                         series.colour, line, dots);
-    if (series.name.empty()) continue;
-    legend += legend_entry(series.colour, series.name);
+    marks += fmt::format(R"(<polyline {} points="{}"><title>{}</title></polyline>{})", stroke_of(series), line,
+                         escape_html(series.name), dots);
+    if (chart.has_legend && !series.name.empty()) legend += legend_entry(series);
   }
   const double width = area.x(1) + 18;
   return fmt::format(R"(<figure style="width:{}px"><figcaption>{}</figcaption>{}<p class="legend">{}</p></figure>)",

@@ -42,15 +42,21 @@ struct Series {
   std::string name;  // One without a name is faint, and is not in the legend.
   std::string_view colour;
   std::vector<std::pair<double, double>> points;  // Those that are not finite are left out.
+  int dashes = 0;  // 0 is a solid line. Other numbers give patterns, which tell more lines apart than colours can.
 };
+
+// The same with a piece of the series' line.
+std::string legend_entry(const Series& series);
 
 struct LineChart {
   std::string title;
   std::string x_name;
   std::vector<Series> series;
-  bool unit_square = false;  // Both axes go from 0 to 1, and the chart is large.
-  double ceiling = 1e30;     // The y axis goes no higher.
-  double marked_x = 0;       // Gets a dashed line, unless zero.
+  bool unit_square = false;  // Both axes go from 0 to 1.
+  bool is_large = false;
+  double ceiling = 1e30;  // The y axis goes no higher.
+  double marked_x = 0;    // Gets a dashed line, unless zero.
+  bool has_legend = true;
 };
 
 std::string draw_chart(const LineChart& chart);

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <cstdint>
+
 namespace berth {
 namespace {
 
@@ -14,13 +16,13 @@ constexpr std::string_view kHead = R"(<!DOCTYPE html>
 constexpr std::string_view kStyle = R"(
 body{font:15px/1.45 system-ui,sans-serif;color:#1c2430;background:#fff;max-width:1120px;margin:24px auto;padding:0 16px}
 h1{font-size:24px;overflow-wrap:anywhere}h2{font-size:19px;margin:32px 0 8px;border-bottom:1px solid #d5dae1}
-p{color:#4a5565;margin:6px 0}img,svg,figure{max-width:100%}figure{margin:0}figcaption{font-weight:600}
+p{color:#4a5565;margin:6px 0}img,svg,figure{max-width:100%}figure{margin:0}figcaption{font-weight:600;overflow-wrap:anywhere}
 .row{display:flex;flex-wrap:wrap;gap:16px;align-items:flex-start;margin:12px 0}
 .tile{background:#f1f4f8;border-radius:6px;padding:10px 20px}.tile b{display:block;font-size:26px}
 table{border-collapse:collapse;font-variant-numeric:tabular-nums}td,th{padding:2px 8px;text-align:right}
 td:first-child,th:first-child,.text,.facts td{text-align:left;overflow-wrap:anywhere}.facts th{white-space:nowrap}
-.legend{font-size:13px;margin:0 0 0 52px;overflow-wrap:anywhere}.legend span{margin-right:12px;display:inline-block}
-i{display:inline-block;width:11px;height:11px;border-radius:2px;margin-right:5px}
+.legend{font-size:13px;margin:0 0 0 52px;overflow-wrap:anywhere}.legend>span{margin-right:12px;display:inline-block}
+.key{width:26px;height:10px;margin-right:5px}i{display:inline-block;width:11px;height:11px;border-radius:2px;margin-right:5px}
 svg{font-size:12px}text{fill:#4a5565}.mid{text-anchor:middle}.end{text-anchor:end}
 .grid{stroke:#e2e6ec}.mark{stroke:#6b7585;stroke-dasharray:4 3}
 polyline{fill:none;stroke-linejoin:round}.line{stroke-width:2}.faint{stroke-opacity:.35}
@@ -41,6 +43,18 @@ std::string escape_html(std::string_view text) {
 }
 
 std::string name_html(std::string_view name) { return fmt::format("<bdi>{}</bdi>", escape_html(name)); }
+
+std::string jpeg_url(std::string_view bytes) {
+  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string text = "data:image/jpeg;base64,";
+  for (size_t first = 0; first < bytes.size(); first += 3) {
+    const std::string_view group = bytes.substr(first, 3);
+    uint32_t bits = 0;
+    for (size_t i = 0; i < group.size(); ++i) bits |= static_cast<uint8_t>(group[i]) << (16 - 8 * i);
+    for (size_t i = 0; i < 4; ++i) text += i <= group.size() ? kDigits[bits >> (18 - 6 * i) & 63] : '=';
+  }
+  return text;
+}
 
 std::string html_page(std::string_view title, std::string_view body, std::string_view style) {
   return fmt::format("{0}<style>{1}{2}</style>\n<title>{3}</title><h1>{3}</h1>\n{4}\n</html>\n", kHead, kStyle, style,

@@ -13,6 +13,9 @@ std::string escape_html(std::string_view text);
 // The same as an element, so that a name that runs from right to left does not reorder what is around it.
 std::string name_html(std::string_view name);
 
+// An address that holds the picture itself.
+std::string jpeg_url(std::string_view bytes);
+
 // A whole page, headed by `title`, which is plain text. `style` adds to the style sheet that all pages share.
 std::string html_page(std::string_view title, std::string_view body, std::string_view style = {});
 

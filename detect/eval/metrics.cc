@@ -2,75 +2,31 @@
 
 #include <fmt/core.h>
 
-#include <cmath>
 #include <numeric>
 #include <tuple>
 
 #include "berth/host/error.h"
 #include "berth/host/thread_pool.h"
 #include "berth/train/loader.h"
+#include "detect/eval/matching.h"
 
 namespace berth::detect {
 namespace {
 
-// Both grids round as NumPy's linspace does, which decides the cases that fall exactly on a step.
 constexpr int kRecallSteps = 101;
-constexpr int kThresholds = 10;
-constexpr int kConfidenceSteps = 1000;
+constexpr int kIouStepOf75 = 5;
+constexpr int kConfSteps = 1001;
+constexpr int kConfStepsPerClassPoint = 10;
+
+// It rounds as NumPy's linspace does, which decides the cases that fall exactly on a step.
 constexpr double recall_step(int step) { return step * 0.01; }
-constexpr double iou_threshold(int step) { return step * ((0.95 - 0.5) / (kThresholds - 1)) + 0.5; }
-int confidence_step(float score) { return static_cast<int>(std::clamp(score, 0.0F, 1.0F) * kConfidenceSteps); }
+constexpr double conf_at(int step) { return step / (kConfSteps - 1.0); }
 
-bool is_ignored(const Label& label) { return label.crowd || label.difficult; }
-
-// For a crowd, the part of the detection that lies inside it.
-double overlap(const Box& found, const Label& label) {
-  const Box& box = label.box;
-  const double width = double{std::min(found.x1, box.x1)} - std::max(found.x0, box.x0);
-  const double height = double{std::min(found.y1, box.y1)} - std::max(found.y0, box.y0);
-  if (width <= 0 || height <= 0) return 0;
-  const auto area = [](const Box& of) { return (double{of.x1} - of.x0) * (double{of.y1} - of.y0); };
-  return width * height / (label.crowd ? area(found) : area(found) + area(box) - width * height);
+// The number of thresholds that a score lies above. It compares in float32, as prediction does.
+int steps_below(float score) {
+  const auto nearest = static_cast<int>(std::lround(std::clamp(score, 0.0F, 1.0F) * (kConfSteps - 1)));
+  return score > static_cast<float>(conf_at(nearest)) ? nearest + 1 : nearest;
 }
-
-// Matches one image's detections of one class, best first, at every threshold.
-class Matcher {
- public:
-  // The ignored labels come last.
-  explicit Matcher(std::span<const Label> labels) : labels_(labels), taken_(labels.size()) {}
-
-  // The thresholds at which `found` takes a label that counts, and those at which it takes an ignored one.
-  std::pair<uint16_t, uint16_t> match(const Box& found) {
-    near_.clear();
-    for (size_t i = 0; i < labels_.size(); ++i) {
-      const double iou = overlap(found, labels_[i]);
-      if (iou >= iou_threshold(0)) near_.emplace_back(i, iou);
-    }
-    uint16_t matched = 0;
-    uint16_t ignored = 0;
-    for (int step = 0; step < kThresholds && !near_.empty(); ++step) {
-      const uint16_t bit = 1 << step;
-      const Label* best = nullptr;
-      double best_iou = iou_threshold(step);
-      for (const auto& [i, iou] : near_) {
-        const Label& label = labels_[i];
-        if (best != nullptr && !is_ignored(*best) && is_ignored(label)) break;
-        if (iou < best_iou || ((taken_[i] & bit) != 0 && !label.crowd)) continue;
-        best = &label;
-        best_iou = iou;
-      }
-      if (best == nullptr) continue;
-      taken_[best - labels_.data()] |= bit;
-      (is_ignored(*best) ? ignored : matched) |= bit;
-    }
-    return {matched, ignored};
-  }
-
- private:
-  std::span<const Label> labels_;
-  std::vector<uint16_t> taken_;
-  std::vector<std::pair<size_t, double>> near_;
-};
 
 // The precision at each step of recall. `precisions` holds that at each true positive in turn.
 std::vector<double> precision_curve(std::vector<double> precisions, int64_t boxes) {
@@ -84,27 +40,76 @@ std::vector<double> precision_curve(std::vector<double> precisions, int64_t boxe
   return curve;
 }
 
-// Takes the items of a class, if there are any, from the front of a list that is sorted by class.
-template <class Item>
-std::span<const Item> take_class(std::span<const Item>& items, int32_t class_id) {
-  const auto last =
-      std::find_if(items.begin(), items.end(), [=](const Item& item) { return item.class_id != class_id; });
-  const std::span<const Item> taken(items.begin(), last);
-  items = items.subspan(taken.size());
-  return taken;
-}
+// One class's detections above a threshold, at IoU 0.5.
+struct Counts {
+  void add(const auto& outcome) {
+    right += outcome.matched[0] & 1;
+    all += ~outcome.ignored[0] & 1;
+  }
+  double precision(bool finds_any) const { return all > 0 ? right / all : finds_any ? 1 : 0; }
+  double recall(int64_t boxes) const { return right / static_cast<double>(boxes); }
+  double f1(int64_t boxes) const { return 2 * right / (all + static_cast<double>(boxes)); }
 
-template <class Item>
-int32_t first_class(std::span<const Item> items) {
-  return items.empty() ? INT32_MAX : items.front().class_id;
+  double right = 0;
+  double all = 0;
+};
+
+// Precision, recall and F1 at each of kConfSteps.
+struct ConfCurves {
+  // Adds the other's curves to a mean of `count`.
+  void add(const ConfCurves& other, int64_t count) {
+    for (const auto curve : {&ConfCurves::precision, &ConfCurves::recall, &ConfCurves::f1}) {
+      (this->*curve).resize(kConfSteps);
+      for (int step = 0; step < kConfSteps; ++step) (this->*curve)[step] += (other.*curve)[step] / count;
+    }
+  }
+
+  // Sets best_conf, which is at least `lowest`, and best_f1.
+  void find_best(Score& score, float lowest) const {
+    const auto first = std::max_element(f1.begin() + steps_below(lowest), f1.end());
+    const auto end = std::find_if(first, f1.end(), [first](double value) { return value != *first; });
+    score.best_f1 = *first;
+    score.best_conf = *first > 0 ? conf_at(static_cast<int>(first - f1.begin() + (end - first - 1) / 2))
+                                 : conf_at(steps_below(std::max(ConfusionMatrix::kConf, lowest)));
+  }
+
+  void copy_to(Score& score, int stride) const {
+    for (int step = 0; step < kConfSteps; step += stride) {
+      score.precision_by_conf.push_back(static_cast<float>(precision[step]));
+      score.recall_by_conf.push_back(static_cast<float>(recall[step]));
+      score.f1_by_conf.push_back(static_cast<float>(f1[step]));
+    }
+  }
+
+  std::vector<double> precision;
+  std::vector<double> recall;
+  std::vector<double> f1;
+};
+
+// The mean over the classes that have boxes of that size.
+double mean_map_of_size(std::span<const Score> classes, size_t size) {
+  double sum = 0;
+  int64_t count = 0;
+  for (const Score& score : classes) {
+    if (std::isnan(score.map_by_size[size])) continue;
+    sum += score.map_by_size[size];
+    ++count;
+  }
+  return count > 0 ? sum / count : NAN;
 }
 
 }  // namespace
 
-MapEvaluator::MapEvaluator(int classes, int max_det) : max_det_(max_det) {
-  if (classes < 1 || max_det < 1) {
-    throw InvalidArgument(
-        fmt::format("MapEvaluator: classes is {} and max_det is {}, expected at least 1", classes, max_det));
+struct MapEvaluator::ClassScore {
+  Score score;
+  ConfCurves curves;
+};
+
+MapEvaluator::MapEvaluator(int classes, int max_det, float conf) : max_det_(max_det), conf_(conf) {
+  if (classes < 1 || max_det < 1 || !(conf >= 0 && conf <= 1)) {
+    throw InvalidArgument(fmt::format(
+        "MapEvaluator: classes is {}, max_det is {} and conf is {}; expected at least 1, at least 1 and 0 to 1",
+        classes, max_det, conf));
   }
   classes_.resize(classes);
 }
@@ -123,132 +128,104 @@ void MapEvaluator::add(int64_t image, std::span<const Detection> detections, std
       throw InvalidArgument(fmt::format("MapEvaluator: image {} has a NaN score", image));
   }
 
-  std::vector<Detection> found(detections.begin(), detections.end());
-  std::stable_sort(found.begin(), found.end(), [](const Detection& a, const Detection& b) {
-    return std::tie(a.class_id, b.score) < std::tie(b.class_id, a.score);
-  });
-  std::vector<Label> wanted(labels.begin(), labels.end());
-  std::stable_sort(wanted.begin(), wanted.end(), [](const Label& a, const Label& b) {
-    return std::pair(a.class_id, is_ignored(a)) < std::pair(b.class_id, is_ignored(b));
-  });
-
   ++images_;
-  std::span<const Detection> found_left = found;
-  std::span<const Label> wanted_left = wanted;
-  while (!found_left.empty() || !wanted_left.empty()) {
-    const int32_t class_id = std::min(first_class(found_left), first_class(wanted_left));
+  std::vector<Detection> found(detections.begin(), detections.end());
+  std::vector<Label> wanted(labels.begin(), labels.end());
+  for_each_class(found, wanted, [&](int32_t class_id, std::span<const Detection> ranked, std::span<const Label> own) {
     ClassRecord& record = classes_[class_id];
-    const std::span<const Label> class_labels = take_class(wanted_left, class_id);
-    const int64_t boxes =
-        std::ssize(class_labels) - std::count_if(class_labels.begin(), class_labels.end(), is_ignored);
-    record.boxes += boxes;
-    record.images += boxes > 0 ? 1 : 0;
-    Matcher matcher(class_labels);
-    const std::span<const Detection> ranked = take_class(found_left, class_id);
-    for (const Detection& detection : ranked.first(std::min<size_t>(ranked.size(), max_det_))) {
-      const auto [matched, ignored] = matcher.match(detection.box);
-      record.outcomes.push_back({image, detection.score, matched, ignored});
+    const int64_t boxes_before = record.boxes[0];
+    for (size_t range = 0; range < kAreaRangeCount; ++range) {
+      record.boxes[range] += std::ranges::count_if(own, [range](const Label& each) { return counts_in(range, each); });
     }
-  }
+    record.images += record.boxes[0] > boxes_before ? 1 : 0;
+    Matcher matcher(own);
+    for (const Detection& detection : ranked.first(std::min<size_t>(ranked.size(), max_det_))) {
+      const Matcher::Result result = matcher.match(detection.box);
+      record.outcomes.push_back({image, detection.score, result.matched, result.ignored});
+    }
+  });
 }
 
-MapEvaluator::ClassScore MapEvaluator::score_class(ClassRecord record) {
-  Score score{.images = record.images, .boxes = record.boxes};
-  if (record.boxes == 0) return {score};
+MapEvaluator::ClassScore MapEvaluator::score_class(ClassRecord record) const {
+  Score score{.images = record.images, .boxes = record.boxes[0]};
+  if (score.boxes == 0) return {score};
   std::stable_sort(record.outcomes.begin(), record.outcomes.end(), [](const Outcome& a, const Outcome& b) {
     return std::tie(b.score, a.image) < std::tie(a.score, b.image);
   });
-  for (int step = 0; step < kThresholds; ++step) {
-    std::vector<double> precisions;
-    int64_t counted = 0;
-    for (const Outcome& outcome : record.outcomes) {
-      counted += (outcome.ignored >> step & 1) == 0 ? 1 : 0;
-      if ((outcome.matched >> step & 1) != 0) precisions.push_back((precisions.size() + 1.0) / counted);
+  for (size_t range = 0; range < kAreaRangeCount; ++range) {
+    if (record.boxes[range] == 0) continue;
+    double& map = range == 0 ? score.map50_95 : score.map_by_size[range - 1];
+    map = 0;
+    for (int step = 0; step < kIouSteps; ++step) {
+      std::vector<double> precisions;
+      int64_t counted = 0;
+      for (const Outcome& outcome : record.outcomes) {
+        counted += ~outcome.ignored[range] >> step & 1;
+        if ((outcome.matched[range] >> step & 1) != 0) precisions.push_back((precisions.size() + 1.0) / counted);
+      }
+      const std::vector<double> curve = precision_curve(precisions, record.boxes[range]);
+      const double average = std::accumulate(curve.begin(), curve.end(), 0.0) / kRecallSteps;
+      map += average / kIouSteps;
+      if (range == 0 && step == kIouStepOf75) score.map75 = average;
+      if (range > 0 || step > 0) continue;
+      score.map50 = average;
+      score.curve.assign(curve.begin(), curve.end());
     }
-    const std::vector<double> curve = precision_curve(precisions, record.boxes);
-    const double precision_mean = std::accumulate(curve.begin(), curve.end(), 0.0) / kRecallSteps;
-    score.map50_95 += precision_mean / kThresholds;
-    if (step > 0) continue;
+  }
 
-    score.map50 = precision_mean;
-    score.curve.assign(curve.begin(), curve.end());
+  const std::vector<double> zeros(kConfSteps);
+  ConfCurves curves{zeros, zeros, zeros};
+  Counts counts;
+  auto next = record.outcomes.begin();
+  for (int step = kConfSteps - 1; step >= 0; --step) {
+    while (next != record.outcomes.end() && next->score > static_cast<float>(conf_at(step))) counts.add(*next++);
+    curves.precision[step] = counts.precision(!record.outcomes.empty());
+    curves.recall[step] = counts.recall(score.boxes);
+    curves.f1[step] = counts.f1(score.boxes);
   }
-  std::vector<std::pair<int64_t, int64_t>> counts(kConfidenceSteps + 1);
-  for (const Outcome& outcome : record.outcomes) {
-    auto& [right, all] = counts[confidence_step(outcome.score)];
-    right += outcome.matched & 1;
-    all += ~outcome.ignored & 1;
-  }
-  for (int step = kConfidenceSteps - 1; step >= 0; --step) {
-    counts[step] = {counts[step].first + counts[step + 1].first, counts[step].second + counts[step + 1].second};
-  }
-  return {score, counts};
+  curves.find_best(score, conf_);
+  return {score, curves};
 }
 
 Scores MapEvaluator::scores() const {
   Scores scores{.all = {.images = images_}};
-  const int64_t present =
-      std::count_if(classes_.begin(), classes_.end(), [](const ClassRecord& record) { return record.boxes > 0; });
+  Score& all = scores.all;
+  const int64_t present = std::ranges::count_if(classes_, [](const ClassRecord& each) { return each.boxes[0] > 0; });
   const int threads = static_cast<int>(std::min<int64_t>(num_threads(), present));
   // Far enough ahead that one large class holds up no other.
   Loader<ClassScore> scored(std::ssize(classes_), [this](int64_t id) { return score_class(classes_[id]); },
                             {.workers = threads > 1 ? threads : 0, .prefetch = 1024});
-  std::vector<double> f1_sums(kConfidenceSteps + 1);
+  ConfCurves mean{.f1 = std::vector<double>(kConfSteps)};
   while (std::optional<ClassScore> next = scored.next()) {
-    for (size_t step = 0; step < next->counts.size(); ++step) {
-      const auto [right, all] = next->counts[step];
-      f1_sums[step] += 2 * static_cast<double>(right) / static_cast<double>(all + next->score.boxes);
-    }
-    scores.classes.push_back(std::move(next->score));
+    Score& score = scores.classes.emplace_back(std::move(next->score));
+    if (score.boxes == 0) continue;
+    mean.add(next->curves, present);
+    if (present <= kMaxClassesWithCurves) next->curves.copy_to(score, kConfStepsPerClassPoint);
   }
-  const auto best_step = static_cast<int>(std::ranges::max_element(f1_sums) - f1_sums.begin());
+  mean.find_best(all, conf_);
+  if (present > 0) mean.copy_to(all, 1);
+
   for (size_t id = 0; id < classes_.size(); ++id) {
     Score& score = scores.classes[id];
     if (score.boxes == 0) continue;
-    double right = 0;
-    double all = 0;
+    Counts counts;
     for (const Outcome& outcome : classes_[id].outcomes) {
-      if (confidence_step(outcome.score) < best_step) continue;
-      right += outcome.matched & 1;
-      all += ~outcome.ignored & 1;
+      if (outcome.score > static_cast<float>(all.best_conf)) counts.add(outcome);
     }
-    score.precision = all > 0 ? right / all : classes_[id].outcomes.empty() ? 0 : 1;
-    score.recall = right / static_cast<double>(score.boxes);
-    scores.all.boxes += score.boxes;
-    for (const auto field : {&Score::map50, &Score::map50_95, &Score::precision, &Score::recall}) {
-      scores.all.*field += score.*field / present;
+    score.precision = counts.precision(all.best_f1 > 0 && !classes_[id].outcomes.empty());
+    score.recall = counts.recall(score.boxes);
+    score.f1 = counts.f1(score.boxes);
+    all.boxes += score.boxes;
+    for (const auto field :
+         {&Score::map50, &Score::map75, &Score::map50_95, &Score::precision, &Score::recall, &Score::f1}) {
+      all.*field += score.*field / present;
     }
-    scores.all.curve.resize(kRecallSteps);
-    for (int step = 0; step < kRecallSteps; ++step) scores.all.curve[step] += score.curve[step] / present;
+    all.curve.resize(kRecallSteps);
+    for (int step = 0; step < kRecallSteps; ++step) all.curve[step] += score.curve[step] / present;
   }
+  for (size_t size = 0; size < kObjectSizes.size(); ++size)
+    all.map_by_size[size] = mean_map_of_size(scores.classes, size);
   return scores;
-}
-
-void ConfusionMatrix::add(std::span<const Detection> detections, std::span<const Label> labels) {
-  std::vector<Detection> found(detections.begin(), detections.end());
-  std::erase_if(found, [](const Detection& detection) { return !(detection.score > kConf); });
-  std::stable_sort(found.begin(), found.end(),
-                   [](const Detection& a, const Detection& b) { return a.score > b.score; });
-  std::vector<bool> taken(labels.size());
-  for (const Detection& detection : found) {
-    const Label* best = nullptr;
-    double best_iou = kIou;
-    bool excused = false;
-    for (size_t i = 0; i < labels.size(); ++i) {
-      const double iou = taken[i] ? 0 : overlap(detection.box, labels[i]);
-      if (is_ignored(labels[i])) {
-        excused = excused || iou > kIou;
-      } else if (iou > best_iou) {
-        best = &labels[i];
-        best_iou = iou;
-      }
-    }
-    if (best != nullptr) taken[best - labels.data()] = true;
-    if (best != nullptr || !excused) ++counts[{best != nullptr ? best->class_id : kBackground, detection.class_id}];
-  }
-  for (size_t i = 0; i < labels.size(); ++i) {
-    if (!taken[i] && !is_ignored(labels[i])) ++counts[{labels[i].class_id, kBackground}];
-  }
 }
 
 }  // namespace berth::detect

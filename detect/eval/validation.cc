@@ -1,18 +1,19 @@
 #include "berth/detect/validation.h"
 
+#include <chrono>
+
 #include "berth/core/ops/elementwise.h"
 #include "berth/detect/step.h"
 #include "berth/detect/train_options.h"
 #include "berth/host/log.h"
 #include "berth/train/loop.h"
 #include "detect/eval/detection_pass.h"
+#include "detect/eval/mistakes.h"
 #include "host/background.h"
 #include "host/require_range.h"
 
 namespace berth::detect {
 namespace {
-
-constexpr int64_t kExamples = 8;
 
 // An anchor's float32 scores take as much memory as its 16-bit logits and their gradients do in training, and the
 // logits are there too. With more classes than this, that would outweigh the activations that training keeps.
@@ -132,14 +133,6 @@ class BatchLosses {
   std::vector<Tensor> sums_;  // Over this rank's passes so far, for each time that the detector asks in a pass.
 };
 
-void add_to_examples(const ImageDetections& found, std::vector<Validation::Example>& examples) {
-  for (Validation::Example& example : examples) {
-    if (example.image != found.image) continue;
-    std::copy_if(found.detections.begin(), found.detections.end(), std::back_inserter(example.detections),
-                 [](const Detection& detection) { return detection.score > ConfusionMatrix::kConf; });
-  }
-}
-
 }  // namespace
 
 Validation evaluate(const Detector& detector, const EvaluationData& data, const ValidationOptions& options,
@@ -147,16 +140,17 @@ Validation evaluate(const Detector& detector, const EvaluationData& data, const 
   const std::vector<LabelledImage>& images = data.images();
   NmsOptions nms = options.inference.nms;
   nms.agnostic = nms.agnostic || options.single_cls;
-  MapEvaluator evaluator(options.single_cls ? 1 : detector.class_count(), nms.max_det);
-  Validation result;
-  for (const int64_t image : spread_over(std::ssize(images), kExamples)) result.examples.push_back({image});
+  MapEvaluator evaluator(options.single_cls ? 1 : detector.class_count(), nms.max_det, nms.conf);
+  // The mistakes are found at the best threshold, which is known only at the end.
+  std::vector<std::vector<Detection>> all_found(images.size());
+  const auto start = std::chrono::steady_clock::now();
 
   auto batches = data.with_default_stretch(detector.traits().stretches).batches(options.inference.workers);
   const bool halves = detector.class_count() > kMaxClassesInWholeBatches;
   std::optional<BatchLosses> losses;
   if (options.gains) losses.emplace(detector, *options.gains, world);
 
-  // Until it has finished, the evaluator and the result are its own.
+  // Only its jobs use `evaluator` and `all_found` until it has finished.
   Background matching;
   const auto count = [&](std::vector<ImageDetections> found) {
     for (auto& [image, detections] : found) {
@@ -164,11 +158,10 @@ Validation evaluate(const Detector& detector, const EvaluationData& data, const 
       if (options.found) options.found(image, detections);
     }
     matching.finish();
-    matching.add([&, found = std::move(found)] {
-      for (const ImageDetections& each : found) {
+    matching.add([&, found = std::move(found)]() mutable {
+      for (ImageDetections& each : found) {
         evaluator.add(each.image, each.detections, images[each.image].labels);
-        result.confusion.add(each.detections, images[each.image].labels);
-        add_to_examples(each, result.examples);
+        all_found[each.image] = std::move(each.detections);
       }
     });
   };
@@ -202,11 +195,15 @@ Validation evaluate(const Detector& detector, const EvaluationData& data, const 
   pass.finish();
   count(own.exchange(world));
   matching.finish();
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+
+  Validation result{.scores = evaluator.scores()};
+  const Score& all = result.scores.all;
+  result.scores.seconds_per_image = seconds.count() / static_cast<double>(std::max<int64_t>(all.images, 1));
   if (losses) result.losses = losses->means();
-  result.scores = evaluator.scores();
-  if (result.scores.all.boxes == 0 && result.scores.all.images == std::ssize(images)) {
-    log_once(LogLevel::kWarning, "the images to score have no boxes, so every score is 0");
-  }
+  if (all.images < std::ssize(images)) return result;
+  if (all.boxes == 0) log_once(LogLevel::kWarning, "the images to score have no boxes, so every score is 0");
+  find_mistakes(result, all_found, images);
   return result;
 }
 

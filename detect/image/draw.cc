@@ -4,7 +4,9 @@
 
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <map>
+#include <ranges>
 
 #include "berth/host/error.h"
 #include "detect/image/typesetter.h"
@@ -46,6 +48,78 @@ void write(Image& image, int left, int top, const TextMask& text, const Colour& 
   paint(image, left, top, text.size, colour, text.coverage.data());
 }
 
+struct Rectangle {
+  int left;
+  int top;
+  ImageSize size;
+};
+
+// The outer edge of a box's outline. The line lies inside a large box. It goes around a small one, and leaves a gap in
+// even the smallest, so that the object and the box both stay visible.
+Rectangle outline_of(const Box& box, int line) {
+  const bool is_small = std::min(box.width(), box.height()) < static_cast<float>(8 * line);
+  const auto span = [&](float from, float to) {
+    const int first = std::lround(from);
+    const int length = std::lround(to) - first;
+    const int drawn = is_small ? std::max(length, 2 * line) + 2 * line : length;
+    return std::pair(first - (drawn - length) / 2, drawn);
+  };
+  const auto [left, width] = span(box.x0, box.x1);
+  const auto [top, height] = span(box.y0, box.y1);
+  return {left, top, {width, height}};
+}
+
+void draw_outline(Image& image, const Rectangle& outline, int line, const Colour& colour) {
+  const auto [left, top, size] = outline;
+  for (const int y : {top, top + size.height - line}) paint(image, left, y, {size.width, line}, colour);
+  for (const int x : {left, left + size.width - line}) paint(image, x, top, {line, size.height}, colour);
+}
+
+// Finds places for tags that cover neither a small object nor another tag.
+class TagPlacer {
+ public:
+  explicit TagPlacer(ImageSize size) : size_(size), taken_(size.pixels()) {}
+
+  void keep_clear(const Rectangle& area) {
+    for_each_row(area, [](uint8_t* row, size_t length) { std::memset(row, 1, length); });
+  }
+
+  // Above the box, inside its top edge, below it, or beside it. Nothing if all those are taken.
+  std::optional<Rectangle> place(const Rectangle& box, ImageSize tag) {
+    const int right = box.left + box.size.width;
+    const int bottom = box.top + box.size.height;
+    for (const auto& [x, y] : {std::pair{box.left, box.top - tag.height},
+                               {right - tag.width, box.top - tag.height},
+                               {box.left, box.top},
+                               {box.left, bottom},
+                               {right - tag.width, bottom},
+                               {right, box.top},
+                               {box.left - tag.width, box.top}}) {
+      const Rectangle area{std::max(0, std::min(x, size_.width - tag.width)),
+                           std::max(0, std::min(y, size_.height - tag.height)), tag};
+      bool is_free = true;
+      for_each_row(area,
+                   [&](uint8_t* row, size_t length) { is_free = is_free && std::memchr(row, 1, length) == nullptr; });
+      if (!is_free) continue;
+      keep_clear(area);
+      return area;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  void for_each_row(const Rectangle& area, const auto& visit) {
+    const int left = std::max(area.left, 0);
+    const int length = std::min(area.left + area.size.width, size_.width) - left;
+    for (int y = std::max(area.top, 0); length > 0 && y < std::min(area.top + area.size.height, size_.height); ++y) {
+      visit(&taken_[int64_t{y} * size_.width + left], length);
+    }
+  }
+
+  ImageSize size_;
+  std::vector<uint8_t> taken_;  // For each pixel.
+};
+
 }  // namespace
 
 void draw_detections(Image& image, std::span<const Detection> detections, std::span<const std::string> class_names,
@@ -57,37 +131,42 @@ void draw_detections(Image& image, std::span<const Detection> detections, std::s
                                         detection.class_id, detection.box.area(), class_names.size()));
     }
   }
+  if (!options.show_boxes || detections.empty()) return;
   const int extent = (image.width() + image.height()) / 2;
   const int line = options.line_width.value_or(std::max(1, (extent + 150) / 350));
-  Typesetter typesetter(std::max(14, options.line_width ? 9 * line : extent / 36));
-  std::map<int32_t, TextMask> names;
+  const auto outline = [&](const Detection& each) {
+    return outline_of(each.box.clipped_to(image.size().bounds()), line);
+  };
+  // All outlines come first, so that none crosses a tag.
+  for (const Detection& detection : std::views::reverse(detections)) {
+    draw_outline(image, outline(detection), line, class_colour(detection.class_id));
+  }
+  if (!options.show_labels) return;
 
-  // All outlines first, so that none crosses a tag.
-  for (const bool tags : {false, true}) {
-    if (!options.show_boxes || (tags && !options.show_labels)) return;
-    for (auto it = detections.rbegin(); it != detections.rend(); ++it) {
-      const Colour colour = class_colour(it->class_id);
-      const Box box = it->box.clipped_to(image.size().bounds());
-      const int left = std::lround(box.x0);
-      const int top = std::lround(box.y0);
-      if (!tags) {
-        const int width = std::max<int>(line, std::lround(box.x1) - left);
-        const int height = std::max<int>(line, std::lround(box.y1) - top);
-        for (const int y : {top, top + height - line}) paint(image, left, y, {width, line}, colour);
-        for (const int x : {left, left + width - line}) paint(image, x, top, {line, height}, colour);
-        continue;
-      }
-      const auto [name, is_new] = names.try_emplace(it->class_id);
-      if (is_new) name->second = typesetter.set(class_names[it->class_id], fmt::format("class {}", it->class_id));
-      // Set apart, so that it follows a name that runs from right to left too.
-      const TextMask score = typesetter.set(options.show_conf ? fmt::format(" {:.2f}", it->score) : "");
-      const ImageSize tag{name->second.size.width + score.size.width + 2 * line, score.size.height};
-      const int x = std::max(0, std::min(left, image.width() - tag.width));
-      const int y = top >= tag.height ? top - tag.height : top;
-      paint(image, x, y, tag, colour);
-      write(image, x + line, y, name->second, ink_on(colour));
-      write(image, x + line + name->second.size.width, y, score, ink_on(colour));
+  const int tag_height = std::max(14, options.line_width ? 9 * line : extent / 36);
+  TagPlacer placer(image.size());
+  for (const Detection& detection : detections) {
+    // A tag would hide much of an object that is smaller than two tags.
+    if (const Rectangle box = outline(detection); box.size.pixels() < int64_t{8} * tag_height * tag_height) {
+      placer.keep_clear(box);
     }
+  }
+  Typesetter typesetter(tag_height);
+  std::map<int32_t, TextMask> names;
+  for (const Detection& detection : detections) {
+    const int32_t id = detection.class_id;
+    const auto [entry, is_new] = names.try_emplace(id);
+    if (is_new) entry->second = typesetter.set(class_names[id], fmt::format("class {}", id));
+    const TextMask& name = entry->second;
+    // The score is set separately, so that it also follows a name that runs from right to left.
+    const TextMask score = typesetter.set(options.show_conf ? fmt::format(" {:.2f}", detection.score) : "");
+    const std::optional<Rectangle> tag =
+        placer.place(outline(detection), {name.size.width + score.size.width + 2 * line, tag_height});
+    if (!tag) continue;
+    const Colour colour = class_colour(id);
+    paint(image, tag->left, tag->top, tag->size, colour);
+    write(image, tag->left + line, tag->top, name, ink_on(colour));
+    write(image, tag->left + line + name.size.width, tag->top, score, ink_on(colour));
   }
 }
 

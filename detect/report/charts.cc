@@ -114,7 +114,9 @@ std::string draw(const ConfusionMatrix& matrix, std::span<const std::string> cla
                          left + cell / 2, top + cell / 2 + font / 3, number);
   }
   const std::string note =
-      layout.others == 0 ? "" : fmt::format("<p>These {} classes have the most mistakes.</p>", count - 2);
+      layout.others == 0
+          ? ""
+          : fmt::format(R"(<p style="width:100%">These {} classes have the most mistakes.</p>)", count - 2);
   return fmt::format(
       R"({0}<svg role="img" aria-label="Confusion matrix" style="width:{1}px" viewBox="0 0 {1} {1}">{2}</g></svg>)",
       note, margin + side + 2, marks);

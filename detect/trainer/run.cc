@@ -253,9 +253,8 @@ LoopState Run::restore(const Metadata& metadata) {
     log(LogLevel::kWarning, text);
   }
   state_.best = saved.best;
-  if (saved.val != state_.val) state_.best.examples.clear();
   const auto scoring = [](const TrainOptions& o) { return std::tie(o.imgsz, o.conf, o.iou, o.max_det, o.nms); };
-  scoring_changed_ = saved.val != state_.val || scoring(run.options) != scoring(options_);
+  scoring_changed_ = run.lacks_scores || saved.val != state_.val || scoring(run.options) != scoring(options_);
   // Rounded up, so that a position inside an epoch stays there.
   int64_t& batch = run.loop.position.batch;
   batch = std::min((batch * saved.batch_size + options_.batch - 1) / options_.batch, schedule_.batches_per_epoch());

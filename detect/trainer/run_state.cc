@@ -53,12 +53,17 @@ struct Schema {
   }
   static void fields(auto& json, Validation& v) {
     json("all", v.scores.all)("classes", v.scores.classes)("losses", v.losses);
-    json("confusion", v.confusion.counts)("examples", v.examples);
+    json("seconds_per_image", v.scores.seconds_per_image)("confusion", v.confusion.counts)("examples", v.examples);
+    json("worst", v.worst)("unlabelled", v.unlabelled)("unlabelled_count", v.unlabelled_count);
   }
   static void fields(auto& json, Score& s) {
     json("images", s.images)("boxes", s.boxes)("map50", s.map50)("map50_95", s.map50_95);
-    json("precision", s.precision)("recall", s.recall)("curve", s.curve);
+    json("precision", s.precision)("recall", s.recall)("curve", s.curve)("f1", s.f1)("map75", s.map75);
+    for (size_t size = 0; size < kObjectSizes.size(); ++size) json(kObjectSizes[size], s.map_by_size[size]);
+    json("best_conf", s.best_conf)("best_f1", s.best_f1)("precision_by_conf", s.precision_by_conf);
+    json("recall_by_conf", s.recall_by_conf)("f1_by_conf", s.f1_by_conf);
   }
+  static void fields(auto& json, Validation::Unlabelled& u) { json("image", u.image)("detection", u.detection); }
   static void fields(auto& json, Validation::Example& e) { json("image", e.image)("detections", e.detections); }
   static void fields(auto& json, Detection& d) {
     json("x0", d.box.x0)("y0", d.box.y0)("x1", d.box.x1)("y1", d.box.y1)("class", d.class_id)("score", d.score);
@@ -111,7 +116,10 @@ std::string to_yaml(const TrainOptions& options) {
 Metadata to_metadata(const TrainOptions& options, RunState state) {
   // The curves are only drawn, and at full length those of many classes would pass the limit on a header.
   for (Score& score : state.best.scores.classes) {
-    for (float& precision : score.curve) precision = std::round(precision * 1000) / 1000;
+    for (std::vector<float>* curve :
+         {&score.curve, &score.precision_by_conf, &score.recall_by_conf, &score.f1_by_conf}) {
+      for (float& value : *curve) value = std::round(value * 1000) / 1000;
+    }
   }
   return {{"options", to_yaml(options)}, {kStateKey, JsonFields<Schema>::write(std::move(state))}};
 }
@@ -125,6 +133,7 @@ SavedRun parse_run(const Metadata& metadata) {
   if (field("berth_run_version") == "1") {
     migrate_progress(field("progress"), run);
     run.loop.arithmetic = field("arithmetic");
+    run.lacks_scores = true;
   } else {
     run.loop = LoopState::from_metadata(metadata);
     run.state = JsonFields<Schema>::read<RunState>(kStateKey, field(kStateKey));

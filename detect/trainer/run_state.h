@@ -29,6 +29,7 @@ struct SavedRun {
   std::vector<std::string> classes;
   RunState state;
   LoopState loop;
+  bool lacks_scores = false;  // Version 1 has no threshold, mAP75, scores by size or mistakes in `state.best`.
 };
 
 // What args.yaml holds.

@@ -85,7 +85,16 @@ TEST_F(Ultralytics, ItsArgsYamlAndBerthsOwnBothStartARun) {
   const std::string from_run = " cfg=a/args.yaml model=a/weights/best.safetensors";
   EXPECT_EQ(json("predict source=s/images/val/00000.jpg" + from_run)["images"][0]["boxes"].size(), 0);
   EXPECT_TRUE(fs::exists(folder_.path() / "predict/00000.jpg"));
-  EXPECT_EQ(run("export" + from_run).code, 0) << file("err");
+  EXPECT_EQ(json("export quantize=16 opset=17" + from_run)["path"], "a/weights/best.onnx");
+  EXPECT_EQ(json("export format=pt half=True project=." + from_run)["path"], "export/best.pt");
+  expect_failure("export format=pt dynamic=True" + from_run, 2, "are for format=onnx");
+  expect_failure("export conf=0.5" + from_run, 2, "add nms=true");
+
+  fs::rename(folder_.path() / "b", folder_.path() / "seed=0");
+  const nlohmann::json compared = json("compare a ./seed=0 predict");
+  EXPECT_EQ(compared["runs"][1]["name"], "seed=0");
+  EXPECT_EQ(compared["skipped"], nlohmann::json::array({"predict"}));
+  EXPECT_THAT(file(compared["report"]), HasSubstr("val/box_loss"));
 
   folder_.write("typo.yaml", "epoch: 3\n");
   expect_failure("train cfg=typo.yaml", 2, "Did you mean 'epochs'?");

@@ -64,6 +64,41 @@ TEST_F(Export, SsdHasTheSameLayout) {
               ElementsAre("images batch 3 height width", "output0 batch 6 anchors"));
 }
 
+TEST_F(Export, HasNmsHalfAndOtherOperatorSets) {
+  const Model model = untrained("yolov8n");
+  test::OnnxFile with_nms(to_onnx(model, {.max_det = 20, .opset = 11, .nms = true}));
+  EXPECT_THAT(with_nms.ports, ElementsAre("images 1 3 64 64", "output0 1 20 6"));
+  EXPECT_EQ(with_nms.nodes["NonMaxSuppression"], 1);
+  EXPECT_THAT(with_nms.metadata["args"], ::testing::HasSubstr("'opset': 11, 'nms': True, 'conf': 0.25, 'iou': 0.7"));
+
+  const std::string half = to_onnx(model, {.half = true});
+  EXPECT_LT(half.size(), to_onnx(model).size() * 51 / 100);
+  EXPECT_EQ(test::OnnxFile(half).nodes["Cast"], 1 + 6);  // The images, and each level's boxes and scores.
+  EXPECT_ERROR(InvalidArgument, to_onnx(model, {.opset = 10}), "opset is 10", "11 to 23");
+}
+
+// tests/detect/parity/compare_files.py checks that Ultralytics opens such files.
+TEST_F(Export, APtFileHoldsTheWholeModelAndGoesBesideItsWeights) {
+  const test::ScratchFolder folder;
+  std::vector<std::string> written;
+  for (const char* architecture : {"yolov8n-linear-sppf", "yolo11n-cls80", "yolo26n"}) {
+    Model model = untrained(architecture);
+    model.classes = {"猫", "it's\n"};
+    const std::filesystem::path path = save_beside(folder.path() / "best.safetensors", ".pt", to_pt(model));
+    written.push_back(path.filename());
+    const Model read = load_model(path);
+    EXPECT_EQ(read.detector->architecture(), architecture);
+    EXPECT_EQ(read.classes, model.classes);
+    EXPECT_EQ(read.imgsz, 64);
+    const StateDict tensors = read.detector->state_dict();
+    for (const auto& [name, tensor] : model.detector->state_dict()) {
+      EXPECT_TRUE(tensors.at(name).to_vector() == tensor.to_vector()) << name;
+    }
+  }
+  EXPECT_THAT(written, ElementsAre("best.pt", "best-2.pt", "best-3.pt"));
+  EXPECT_ERROR(InvalidArgument, to_pt(untrained("ssd-mobilenetv2")), "this is ssd-mobilenetv2");
+}
+
 TEST_F(Export, TheFileDoesNotDependOnTheDevice) {
   const std::string from_cpu = to_onnx(untrained("ssd-mobilenetv2"));
   const DeviceScope on(test::test_device());

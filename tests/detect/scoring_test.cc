@@ -83,10 +83,12 @@ TEST(Map, MatchesPycocotools) {
     MapEvaluator evaluator(5, number);
     for (const auto& [image, boxes] : images) evaluator.add(image, boxes.first, boxes.second);
     const Score score = class_id < 0 ? evaluator.scores().all : evaluator.scores().classes[class_id];
-    Score expected;
-    golden >> expected.map50 >> expected.map50_95;
-    EXPECT_NEAR(score.map50, expected.map50, 1e-9);
-    EXPECT_NEAR(score.map50_95, expected.map50_95, 1e-9);
+    const auto& [small, medium, large] = score.map_by_size;
+    for (const double value : {score.map50, score.map75, score.map50_95, small, medium, large, score.best_f1}) {
+      double expected = 0;
+      golden >> expected;
+      EXPECT_NEAR(std::isnan(value) ? -1 : value, expected, 1e-9) << "class " << class_id << ", max_det " << number;
+    }
     ++compared;
   }
   EXPECT_EQ(compared, 10);
@@ -106,6 +108,27 @@ TEST(Map, PrecisionAndRecallShareOneThreshold) {
   EXPECT_EQ(scores.classes[0].precision, 0.5);
   EXPECT_EQ(scores.all.precision, 0.75);
   EXPECT_EQ(scores.all.recall, 1);
+  // Each is the middle of the thresholds that keep the same detections.
+  EXPECT_EQ(scores.all.best_conf, 0.149);
+  EXPECT_EQ(scores.classes[0].best_conf, 0.699);
+  EXPECT_EQ(scores.classes[0].best_f1, 1);
+  EXPECT_DOUBLE_EQ(scores.all.f1, (2.0 / 3 + 1) / 2);
+  EXPECT_FLOAT_EQ(scores.all.f1_by_conf.at(149), scores.all.f1);
+  // As in prediction, a detection lies above the threshold, and not on it.
+  EXPECT_EQ(scores.classes[1].recall_by_conf.at(29), 0.5F);
+  EXPECT_EQ(scores.classes[1].recall_by_conf.at(30), 0);
+}
+
+TEST(Map, NamesNoThresholdBelowTheOneThatDetectionsHavePassed) {
+  const std::vector<Label> labels{{{0, 0, 10, 10}}};
+  MapEvaluator evaluator(1, 300, 0.8F);
+  evaluator.add(0, std::vector<Detection>{{labels[0].box, 0, 0.9F}}, labels);
+  EXPECT_EQ(evaluator.scores().all.best_conf, 0.849);
+
+  MapEvaluator untrained(1);
+  untrained.add(0, std::vector<Detection>{{{50, 50, 60, 60}, 0, 0.01F}}, labels);
+  EXPECT_EQ(untrained.scores().all.best_conf, 0.25);
+  EXPECT_EQ(untrained.scores().all.precision, 0);
 }
 
 TEST(Map, CountsAndIgnoresDifficultObjects) {

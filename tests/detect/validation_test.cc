@@ -35,6 +35,12 @@ TEST(Validation, ReadsOnceABatchAndHearsOfEveryImage) {
   EXPECT_EQ(test::counts(current_device()).downloads - before, 3 + 1);
   EXPECT_THAT(heard, ::testing::UnorderedElementsAre(0, 1, 2, 3, 4));
   EXPECT_EQ(result.scores.all.images, 5);
+  EXPECT_GT(result.scores.seconds_per_image, 0);
+  // The confusion matrix has each label once, and an untrained detector makes mistakes in every image.
+  int64_t labels = 0;
+  for (const auto& [cell, count] : result.confusion.counts) labels += cell.first >= 0 ? count : 0;
+  EXPECT_EQ(labels, result.scores.all.boxes);
+  EXPECT_EQ(result.worst.size(), 5);
   EXPECT_THAT(result.losses, ::testing::AllOf(::testing::SizeIs(3), ::testing::Each(::testing::Gt(0))));
 
   // Labels are matched on another thread, whose errors still arrive.

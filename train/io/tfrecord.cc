@@ -226,10 +226,15 @@ struct TfRecordWriter::State {
   std::unique_ptr<gzFile_s, decltype(&gzclose)> file{nullptr, gzclose};
 };
 
-TfRecordWriter::TfRecordWriter(const fs::path& path, Compression compression) : state_(std::make_unique<State>()) {
+// With "T", zlib writes the bytes as they are.
+TfRecordWriter::TfRecordWriter(const fs::path& path, Compression compression)
+    : TfRecordWriter(path, compression == Compression::kGzip ? "wbe" : "wbeT") {}
+
+TfRecordWriter TfRecordWriter::append_to(const fs::path& path) { return {path, "abeT"}; }
+
+TfRecordWriter::TfRecordWriter(const fs::path& path, const char* zlib_mode) : state_(std::make_unique<State>()) {
   state_->path = path;
-  // With "T", zlib writes the bytes as they are.
-  state_->file.reset(gzopen(path.c_str(), compression == Compression::kGzip ? "wbe" : "wbeT"));
+  state_->file.reset(gzopen(path.c_str(), zlib_mode));
   state_->require(state_->file != nullptr);
   gzbuffer(state_->file.get(), kBufferBytes);
 }

@@ -4,19 +4,9 @@
 
 #include <algorithm>
 
+#include "host/csv.h"
+
 namespace berth {
-namespace {
-
-std::string text_cell(std::string text) {
-  // A spreadsheet would take it for a formula.
-  if (text.find_first_of("=+-@\t\r") == 0) text.insert(text.begin(), '\'');
-  if (text.find_first_of(",\"\n\r") == std::string::npos) return text;
-  std::string quoted = "\"";
-  for (const char c : text) quoted.append(c == '"' ? 2 : 1, c);
-  return quoted + '"';
-}
-
-}  // namespace
 
 bool ResultsCsv::add_columns(const EpochRecord& epoch) {
   const size_t before = columns_.size();
@@ -28,7 +18,7 @@ bool ResultsCsv::add_columns(const EpochRecord& epoch) {
 
 std::string ResultsCsv::header() const {
   std::string line = "epoch,time";
-  for (const std::string& name : columns_) line += ',' + text_cell(name);
+  for (const std::string& name : columns_) line += ',' + csv_cell(name);
   return line + '\n';
 }
 

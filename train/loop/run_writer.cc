@@ -83,12 +83,14 @@ void RunWriter::save_results(const std::vector<EpochRecord>& history) {
   for (const EpochRecord& epoch : std::span(history).subspan(rows_)) rewrites |= results_.add_columns(epoch);
   std::string text = rewrites ? results_.header() : "";
   for (const EpochRecord& epoch : std::span(history).subspan(rewrites ? 0 : rows_)) text += results_.row(epoch);
+  std::vector<EpochRecord> latest(history.begin() + static_cast<int64_t>(rows_), history.end());
   rows_ = history.size();
   jobs_.add([path = folder_ / "results.csv", text = std::move(text), rewrites] {
     if (rewrites) return replace_file(path, text);
     // Appended, so that `tail -f` follows it.
     if (!(std::ofstream(path, std::ios::app) << text << std::flush)) throw file_error(path, "written");
   });
+  jobs_.add([this, latest = std::move(latest)] { events_.add(latest); });
 }
 
 void RunWriter::add(std::function<void()> job) {

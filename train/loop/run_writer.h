@@ -2,6 +2,7 @@
 
 #include "berth/train/loop.h"
 #include "host/background.h"
+#include "train/loop/event_file.h"
 #include "train/loop/results_csv.h"
 
 namespace berth {
@@ -26,7 +27,7 @@ class RunWriter {
   // Keeps the last checkpoint under the number, from 0, of the epoch that it ended.
   void keep_checkpoint(int epoch);
   void save_best(Snapshot weights);
-  // Brings results.csv up to date with the history.
+  // Brings results.csv and the TensorBoard event file up to date with the history.
   void save_results(const std::vector<EpochRecord>& history);
   // For any other file of the folder.
   void add(std::function<void()> job);
@@ -40,7 +41,8 @@ class RunWriter {
   bool has_best_ = false;
   std::vector<std::function<void()>> postponed_;  // Until the other run's files may be replaced.
   ResultsCsv results_;
-  size_t rows_ = 0;  // In results.csv.
+  size_t rows_ = 0;            // In results.csv.
+  EventFile events_{folder_};  // Only the jobs use it.
   Background jobs_;
 };
 

@@ -77,6 +77,9 @@ KeptDetections suppress(const Op& op, const DecodedDetections& decoded, const Nm
 }  // namespace
 
 KeptDetections non_maximum_suppression(const DecodedDetections& decoded, const NmsOptions& options) {
+  BERTH_TRACE_OP("non_maximum_suppression", non_maximum_suppression(decoded, options), decoded.boxes, decoded.scores,
+                 options.max_det, options.conf, options.iou.value_or(kDefaultNmsIou), options.agnostic,
+                 options.multi_label || !options.classes.empty());
   return suppress(Op({"non_maximum_suppression", "NonMaxSuppression"}, decoded.scores), decoded, options);
 }
 

@@ -1,13 +1,12 @@
 """Check that Berth finds in images what Ultralytics finds with the same .pt file, directly and through its ONNX export.
 
-For YOLO26 it checks both heads. A .safetensors file is first turned into a .pt by scripts/to-ultralytics. Prints a line
-of JSON for each comparison, and fails unless each of Ultralytics' best detections is found, with its score within 0.1%
+For YOLO26 it checks both heads. A .safetensors file is first turned into a .pt by `berth export`. Prints a line of
+JSON for each comparison, and fails unless each of Ultralytics' best detections is found, with its score within 0.1%
 and its corners within 0.05 pixels. Run with YOLO_OFFLINE=true.
 """
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -41,9 +40,7 @@ def ultralytics_rows(weights: str, pictures: Path, **options: Any) -> list[Array
 def agrees(tools: Comparison, weights: str, pictures: Path, imgsz: int) -> bool:
     theirs = weights
     if weights.endswith(".safetensors"):
-        theirs = str(Path(tempfile.mkdtemp(dir=tools.folder)) / "converted.pt")
-        script = Path(__file__).parents[3] / "scripts/to-ultralytics"
-        subprocess.run([sys.executable, script, weights, theirs], check=True, capture_output=True)
+        theirs = tools.berth("export", model=weights, format="pt")["path"]
     has_two_heads = hasattr(YOLO(theirs).model.model[-1], "one2one_cv2")
     reports = []
     for nms in (None, False) if has_two_heads else (None,):

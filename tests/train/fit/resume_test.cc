@@ -28,6 +28,25 @@ class FitFolder : public ::testing::Test {
   fs::path unbroken_ = folder_.path() / "unbroken";
 };
 
+TEST_F(FitFolder, TensorBoardGetsEachEpochOnceAcrossResumes) {
+  const auto expect_losses = [this](const std::vector<Logs>& history) {
+    std::vector<std::tuple<int64_t, std::string, float>> expected;
+    for (const Logs& logs : history) expected.emplace_back(expected.size() + 1, "loss", logs.at("loss"));
+    auto found = scalars(run_);
+    std::erase_if(found, [](const auto& scalar) { return std::get<1>(scalar) != "loss"; });
+    EXPECT_EQ(found, expected);
+  };
+  Experiment(run_, 2, 9).run();
+  const std::vector<fs::path> files = event_files(run_);
+  expect_losses(Experiment(run_, 3, 9).run());
+  EXPECT_EQ(event_files(run_), files);
+
+  fs::resize_file(files.at(0), fs::file_size(files[0]) - 5);
+  const std::vector<Logs> history = Experiment(run_, 4, 9).run();
+  EXPECT_EQ(history.size(), 4);
+  expect_losses(history);
+}
+
 TEST_F(FitFolder, ThirtyKillsChangeNoBit) {
   const auto start = [&](const char* name, const char* minutes) {
     return start_child({"fit_in_folder", name, "40", "12", minutes}, folder_.path());

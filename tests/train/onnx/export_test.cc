@@ -130,15 +130,17 @@ TEST_F(Onnx, EveryOpExportsWithFixedAndDynamicSizes) {
   const char* folder = std::getenv("BERTH_TEST_ONNX_FOLDER");
   for (const auto& [name, ops] : cases()) {
     const TensorFunction function = [&ops](const Tensors& inputs) { return ops(convolved(inputs[0])); };
-    for (const bool dynamic : {false, true}) {
-      const std::string bytes = to_onnx(function, {images_}, dynamic ? dynamic_ : OnnxOptions{.inputs = {{"images"}}});
+    for (const auto& [dynamic, opset] : {std::pair{false, 13}, {true, 13}, {true, 11}, {true, 23}}) {
+      OnnxOptions options = dynamic ? dynamic_ : OnnxOptions{.inputs = {{"images"}}};
+      options.opset = opset;
+      const std::string bytes = to_onnx(function, {images_}, options);
       const Tensor input = dynamic ? weights({3, 4, 10, 5}) : images_;
       const Tensors results = function({input});
       EXPECT_EQ(OnnxFile(bytes).ports.size(), 1 + results.size()) << name;
       if (folder == nullptr) continue;
       StateDict tensors{{"images", input}};
       for (size_t i = 0; i < results.size(); ++i) tensors[std::to_string(i)] = results[i];
-      const std::string stem = std::string(folder) + "/" + name + (dynamic ? "_dynamic" : "");
+      const std::string stem = std::string(folder) + "/" + name + (dynamic ? "_dynamic_" : "_") + std::to_string(opset);
       save_onnx(stem + ".onnx", bytes);
       save_safetensors(stem + ".safetensors", {.tensors = tensors});
     }

@@ -34,8 +34,8 @@ struct Size {
 class Converter {
  public:
   // `longer` has the same ops as `example`. It is `example` itself if no axis is dynamic.
-  Converter(const OpTrace& example, const OpTrace& longer)
-      : trace_(example), longer_(longer), placed_(example.values.size()) {}
+  Converter(const OpTrace& example, const OpTrace& longer, Graph graph)
+      : trace_(example), longer_(longer), graph_(std::move(graph)), placed_(example.values.size()) {}
 
   void add_input(int value, const Value& name);
   // Adds the nodes of the ops that these values need.

@@ -1,4 +1,6 @@
 // The ONNX forms of the ops that turn a detector's predictions into boxes, which Berth runs as single kernels.
+#include <numeric>
+
 #include "berth/core/ops/multibox.h"
 #include "train/io/onnx/converter.h"
 
@@ -110,30 +112,91 @@ void decode_multibox(Converter& c) {
   set_boxes_and_scores(c, boxes, scores);
 }
 
+Value column(Graph& g, const Value& x) { return g.node("Unsqueeze", {x, g.ints({2})}); }
+
+// The best of each image's `candidates`, which are [N, count]: as many as the op has rows. Gives their scores and
+// places. The op's first number is max_det.
+std::pair<Value, Value> best_candidates(Converter& c, const Value& candidates) {
+  Graph& g = c.graph();
+  const Value count =
+      c.is_dynamic() ? g.shorter(g.ints(c.integers(0, 1)), g.length(candidates, 1)) : g.ints({c.result().shape[1]});
+  const Value places = g.new_name("places");
+  return {g.node("TopK", {candidates, count}, {{"axis", 1}}, {g.new_name("scores"), places}), places};
+}
+
+// [N, count, 6], from three of [N, count]. The op's first input is the boxes.
+Value rows_of(Converter& c, const Value& anchors, const Value& scores, const Value& class_ids) {
+  Graph& g = c.graph();
+  const Value corners = g.node("Tile", {column(g, anchors), g.ints({1, 1, 4})});
+  const Value boxes = g.node("GatherElements", {c.plain(0), corners}, {{"axis", 1}});
+  return g.node("Concat", {boxes, column(g, scores), column(g, g.cast(class_ids, kFloat32))}, {{"axis", 2}});
+}
+
+// Only the rows are exported, and not their counts. If the file declares their number, a small image that has fewer
+// candidates gets rows of zeros.
+void set_rows(Converter& c, Value rows) {
+  Graph& g = c.graph();
+  if (const Size count = c.result_size(1); c.is_dynamic() && count.is_fixed()) {
+    rows = g.slice(g.node("Pad", {rows, g.ints({0, 0, 0, 0, count.example, 0})}), 1, 0, count.example);
+  }
+  c.set_result(rows, plain_order(3));
+}
+
 // The inputs are the boxes and the scores. The numbers are max_det, and whether any option filters the detections.
-// Only the rows are exported, and not their counts.
 void top_detections(Converter& c) {
   if (c.number(1) != 0) c.refuse("only conf = 0, without agnostic and classes, has an ONNX form");
   Graph& g = c.graph();
   const Value classes = g.ints({c.info(1).shape[2]});
-  const Value candidates = g.reshape(c.plain(1), {0, -1});
-  const Value count = c.is_dynamic() ? g.node("Min", {g.ints(c.integers(0, 1)), g.length(candidates, 1)})
-                                     : g.ints({c.result().shape[1]});
-  const Value places = g.new_name("places");
-  const Value scores = g.node("TopK", {candidates, count}, {{"axis", 1}}, {g.new_name("scores"), places});
-  const auto column = [&g](const Value& x) { return g.node("Unsqueeze", {x, g.ints({2})}); };
-  const Value anchors = g.node("Tile", {column(g.node("Div", {places, classes})), g.ints({1, 1, 4})});
-  const Value boxes = g.node("GatherElements", {c.plain(0), anchors}, {{"axis", 1}});
-  const Value class_ids = g.cast(g.node("Mod", {places, classes}), kFloat32);
-  c.set_result(g.node("Concat", {boxes, column(scores), column(class_ids)}, {{"axis", 2}}), plain_order(3));
+  const auto [scores, places] = best_candidates(c, g.reshape(c.plain(1), {0, -1}));
+  set_rows(c, rows_of(c, g.node("Div", {places, classes}), scores, g.node("Mod", {places, classes})));
+}
+
+// The inputs are the boxes and the scores. The numbers are max_det, conf, iou, agnostic, and whether multi_label or
+// classes is set.
+void non_maximum_suppression(Converter& c) {
+  if (c.number(4) != 0) c.refuse("multi_label and classes have no ONNX form");
+  Graph& g = c.graph();
+  // Each anchor's best class is its only candidate. These two are [N, 1, anchors].
+  const Value all = c.input(1, anchors_last());
+  const Value best = g.node("ReduceMax", {all}, {{"axes", Ints{1}}});
+  const Value best_class = g.node("ArgMax", {all}, {{"axis", 1}});
+  Value rivals = best;
+  if (c.number(3) == 0) {
+    Ints ids(c.info(1).shape[2]);
+    std::iota(ids.begin(), ids.end(), 0);
+    rivals = g.node("Where", {g.node("Equal", {best_class, g.reshape(g.ints(ids), {-1, 1})}), best, g.scalar(0)});
+  }
+  // A row for each box that is kept: its image, its class and its anchor.
+  const Value kept = g.node("NonMaxSuppression", {c.plain(0), rivals, g.ints(c.integers(0, 1)),
+                                                  g.floats({static_cast<float>(c.number(2))}, {1}),
+                                                  g.floats({static_cast<float>(c.number(1))}, {1})});
+  // Every other anchor's score becomes zero, which gives each image the same number of rows.
+  const Value places = g.node("Gather", {kept, g.ints({0, 2})}, {{"axis", 1}});
+  const Value by_anchor = g.reshape(best, {0, -1});
+  const Value survivors =
+      g.node("ScatterND", {g.node("Mul", {by_anchor, g.scalar(0)}), places, g.node("GatherND", {by_anchor, places})});
+  const auto [scores, anchors] = best_candidates(c, survivors);
+  const Value class_ids = g.node("GatherElements", {g.reshape(best_class, {0, -1}), anchors}, {{"axis", 1}});
+  const Value is_detection = column(g, g.node("Greater", {scores, g.scalar(0)}));
+  set_rows(c, g.node("Where", {is_detection, rows_of(c, anchors, scores, class_ids), g.scalar(0)}));
+}
+
+// Float16 would put a corner of a 640-pixel image on a grid of half a pixel.
+Form in_float32(void (*form)(Converter&)) {
+  return [form](Converter& c) {
+    c.graph().keep_float32(true);
+    form(c);
+    c.graph().keep_float32(false);
+  };
 }
 
 }  // namespace
 
 void add_detection_forms(Forms& forms) {
-  forms.insert({{"decode_detections", decode_detections},
-                {"decode_multibox", decode_multibox},
-                {"top_detections", top_detections}});
+  forms.insert({{"decode_detections", in_float32(decode_detections)},
+                {"decode_multibox", in_float32(decode_multibox)},
+                {"top_detections", in_float32(top_detections)},
+                {"non_maximum_suppression", in_float32(non_maximum_suppression)}});
 }
 
 }  // namespace berth::onnx

@@ -3,12 +3,17 @@
 #include <fmt/core.h>
 #include <protozero/pbf_writer.hpp>
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
+#include <utility>
 
 #include "berth/allocator/labels.h"
+#include "berth/core/ops/creation.h"
 #include "berth/core/ops/layout.h"
 #include "berth/host/bytes.h"
 #include "berth/host/error.h"
+#include "host/require_range.h"
 
 namespace berth::onnx {
 namespace {
@@ -60,8 +65,11 @@ enum Field : protozero::pbf_tag_type {
 
 enum AttributeType { kFloat = 1, kInt = 2, kString = 3, kInts = 7 };
 
-constexpr int kOperatorSet = 13;
-constexpr int kIrVersion = 7;  // The one that came with that operator set.
+// The version of the file format that came with an operator set.
+int ir_version(int opset) {
+  constexpr int kFirstOpsets[] = {11, 12, 15, 19, 21, 23};  // Of versions 6 and up.
+  return 5 + static_cast<int>(std::ranges::count_if(kFirstOpsets, [opset](int first) { return first <= opset; }));
+}
 
 void require_size(size_t bytes) {
   if (bytes <= INT32_MAX) return;
@@ -120,21 +128,31 @@ std::vector<std::byte> bytes_of(const Tensor& tensor) {
   return bytes;
 }
 
+Graph::Graph(int opset, bool half) : opset_(opset), half_(half) { require_range("opset", opset, kMinOpset, kMaxOpset); }
+
 Value Graph::new_name(std::string_view kind) {
   const std::string_view layer = LayerLabel::current();
   return fmt::format("{}{}{}_{}", layer, layer.empty() ? "" : "/", kind, names_++);
 }
 
 Value Graph::add_constant(ElementType type, std::span<const std::byte> bytes, const Shape& shape) {
-  require_size(graph_.size() + bytes.size());
   Value name = new_name("constant");
-  pbf_writer graph(graph_);
-  pbf_writer tensor(graph, kGraphInitializer);
-  for (const int64_t length : shape) tensor.add_int64(kTensorLength, length);
-  tensor.add_int64(kTensorType, type);
-  tensor.add_string(kTensorName, name);
-  tensor.add_bytes(kTensorBytes, reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  constants_.emplace(name, Constant{type, {bytes.begin(), bytes.end()}, shape});
   return name;
+}
+
+bool Graph::Constant::fits_half() const {
+  constexpr float kMaxHalf = 65504;
+  if (type != kFloat32) return false;
+  std::vector<float> values(shape.numel());
+  std::ranges::copy(bytes, std::as_writable_bytes(std::span(values)).begin());
+  return std::ranges::none_of(values, [](float value) { return std::isfinite(value) && std::abs(value) > kMaxHalf; });
+}
+
+Value Graph::add_half_constant(const Constant& floats) {
+  std::vector<std::byte> bytes(floats.bytes.size() / 2);
+  berth::cast(from_bytes(floats.bytes, floats.shape, DType::kFloat32), DType::kFloat16).read(bytes);
+  return add_constant(kFloat16, bytes, floats.shape);
 }
 
 Value Graph::constant(const Tensor& tensor) {
@@ -149,17 +167,25 @@ Value Graph::ints(const Ints& values) {
   return add_constant(kInt64, std::as_bytes(std::span(values)), {std::ssize(values)});
 }
 
-Value Graph::node(const std::string& type, const std::vector<Value>& inputs, const Attributes& attributes,
-                  std::vector<Value> outputs) {
-  if (outputs.empty()) outputs.push_back(new_name(type));
+void Graph::write(const Node& node) {
   pbf_writer graph(graph_);
-  pbf_writer node(graph, kGraphNode);
-  for (const Value& input : inputs) node.add_string(kNodeInput, input);
-  for (const Value& output : outputs) node.add_string(kNodeOutput, output);
-  node.add_string(kNodeName, outputs[0]);
-  node.add_string(kNodeType, type);
-  for (const auto& attribute : attributes) write_attribute(node, attribute);
-  return outputs[0];
+  for (const Value& input : node.inputs) {
+    const auto found = constants_.find(input);
+    if (found == constants_.end() || std::exchange(found->second.is_written, true)) continue;
+    const Constant& constant = found->second;
+    require_size(graph_.size() + constant.bytes.size());
+    pbf_writer tensor(graph, kGraphInitializer);
+    for (const int64_t length : constant.shape) tensor.add_int64(kTensorLength, length);
+    tensor.add_int64(kTensorType, constant.type);
+    tensor.add_string(kTensorName, input);
+    tensor.add_bytes(kTensorBytes, reinterpret_cast<const char*>(constant.bytes.data()), constant.bytes.size());
+  }
+  pbf_writer fields(graph, kGraphNode);
+  for (const Value& input : node.inputs) fields.add_string(kNodeInput, input);
+  for (const Value& output : node.outputs) fields.add_string(kNodeOutput, output);
+  fields.add_string(kNodeName, node.outputs[0]);
+  fields.add_string(kNodeType, node.type);
+  for (const auto& attribute : node.attributes) write_attribute(fields, attribute);
 }
 
 Value Graph::slice(const Value& x, int64_t axis, int64_t begin, int64_t end) {
@@ -180,13 +206,13 @@ std::string Graph::serialize(const std::string& name, const std::map<std::string
 
   std::string bytes;
   pbf_writer model(bytes);
-  model.add_int64(kModelIrVersion, kIrVersion);
+  model.add_int64(kModelIrVersion, ir_version(opset_));
   model.add_string(kModelProducerName, "Berth");
   model.add_bytes_vectored(kModelGraph, graph_, last_fields);
   {
     pbf_writer operators(model, kModelOperatorSet);
     operators.add_string(kOperatorSetDomain, "");
-    operators.add_int64(kOperatorSetVersion, kOperatorSet);
+    operators.add_int64(kOperatorSetVersion, opset_);
   }
   for (const auto& [key, value] : metadata) {
     pbf_writer entry(model, kModelMetadata);

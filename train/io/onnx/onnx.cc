@@ -119,7 +119,8 @@ std::string to_onnx(const TensorFunction& function, const std::vector<Tensor>& e
   if (!stretched.empty()) require_same_ops(example, longer);
 
   const DeviceScope on("cpu");  // Where the constants are.
-  onnx::Converter converter(example.trace, stretched.empty() ? example.trace : longer.trace);
+  onnx::Converter converter(example.trace, stretched.empty() ? example.trace : longer.trace,
+                            {options.opset, options.half});
   onnx::Graph& graph = converter.graph();
   AxisNames axis_names;
   for (int i = 0; i < std::ssize(inputs); ++i) {

@@ -18,9 +18,10 @@ struct DrawOptions {
   bool show_conf = true;
 };
 
-// Outlines each box in its class's colour, under a tag with the class's name and the score. Lines and text grow with
-// the image, and earlier boxes lie on top. A name may be in any script: what the built-in font lacks is drawn with an
-// installed one, and if there is none, the tag has the class's number.
+// Outlines each box in its class's colour, beside a tag with the class's name and the score. Lines and text grow with
+// the image, and earlier boxes lie on top. A tag covers no small object and no earlier tag, and is left out if there is
+// no room for it. A name may be in any script: what the built-in font lacks is drawn with an installed one, and if
+// there is none, the tag has the class's number.
 void draw_detections(Image& image, std::span<const Detection> detections, std::span<const std::string> class_names,
                      const DrawOptions& options = {});
 

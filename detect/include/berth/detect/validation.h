@@ -7,16 +7,26 @@
 namespace berth::detect {
 
 struct Validation {
-  // What one image gave above ConfusionMatrix::kConf.
+  // One image's detections.
   struct Example {
     int64_t image = 0;
     std::vector<Detection> detections;
   };
+  // A detection of the kind Match::Kind::kUnlabelled.
+  struct Unlabelled {
+    int64_t image = 0;
+    Detection detection;
+  };
 
   Scores scores;
   std::vector<float> losses;  // For an image on average, if they were asked for.
+
+  // The rest is of the detections above scores.all.best_conf.
   ConfusionMatrix confusion;
-  std::vector<Example> examples;  // Up to eight, from all through the images.
+  std::vector<Example> examples;       // Up to eight images, spread over all.
+  std::vector<Example> worst;          // Up to eight images with mistakes, the one with the most first.
+  std::vector<Unlabelled> unlabelled;  // Up to 200 of `unlabelled_count`, the most confident first.
+  int64_t unlabelled_count = 0;
 };
 
 struct ValidationOptions {
@@ -25,7 +35,8 @@ struct ValidationOptions {
   bool single_cls = false;                    // Every detection counts as class 0, the only one.
   // Called as predict() calls its own. What it throws ends the pass.
   std::function<void(int64_t, const std::vector<Detection>&)> found;
-  // Asked before each batch. If it says so, the scores are of fewer images than the data has.
+  // Asked before each batch. If it says so, the scores are of fewer images than the data has, and the result
+  // has no mistakes or examples.
   std::function<bool()> should_stop;
 };
 

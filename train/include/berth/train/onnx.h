@@ -22,11 +22,14 @@ struct OnnxOptions {
   std::vector<OnnxPort> outputs;
   std::string name = "model";
   std::map<std::string, std::string> metadata;
+  int opset = 13;  // From 11 to 23.
+  // Convolutions and products, and the cheap ops between them, have float16 weights and results. Ports stay float32.
+  bool half = false;
 };
 
 using TensorFunction = std::function<std::vector<Tensor>(const std::vector<Tensor>&)>;
 
-// Runs `function` on the examples, and gives the bytes of an ONNX file (operator set 13) that does what its ops did.
+// Runs `function` on the examples, and gives the bytes of an ONNX file that does what its ops did.
 // Floating tensors become float32, whatever does not depend on the inputs becomes a constant, and batch norm is folded
 // into the convolution before it. Ports have the tensors' own layout: for an NCHW input, let `function` start with
 // permute(x, {0, 2, 3, 1}), which costs nothing in the file.

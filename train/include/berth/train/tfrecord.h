@@ -57,6 +57,8 @@ enum class Compression : uint8_t { kNone, kGzip };
 class TfRecordWriter {
  public:
   explicit TfRecordWriter(const std::filesystem::path& path, Compression compression = Compression::kNone);
+  // Writes after the records of a file that is not compressed, or makes the file.
+  static TfRecordWriter append_to(const std::filesystem::path& path);
   ~TfRecordWriter();
   TfRecordWriter(TfRecordWriter&&) noexcept;
   TfRecordWriter& operator=(TfRecordWriter&&) noexcept;
@@ -67,6 +69,8 @@ class TfRecordWriter {
   void close();
 
  private:
+  TfRecordWriter(const std::filesystem::path& path, const char* zlib_mode);
+
   struct State;
   std::unique_ptr<State> state_;
 };
