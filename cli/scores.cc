@@ -37,9 +37,8 @@ std::string conclusions(const detect::Scores& scores) {
   }
   text += fmt::format(". Validation took {:.1f} ms for an image\n", 1000 * scores.seconds_per_image);
   if (all.best_f1 == 0) return text + "No detection is right, so no threshold is best\n";
-  return text +
-         fmt::format("Predict with conf={:.3f} for the best mean F1, {:.3f}, and the precision and recall above\n",
-                     all.best_conf, all.best_f1);
+  return text + fmt::format("conf={:.3f} gives the best mean F1, {:.3f}. Precision and recall are at that threshold\n",
+                            all.best_conf, all.best_f1);
 }
 
 }  // namespace

@@ -97,7 +97,7 @@ std::string legend_entry(const Series& series) {
 }
 
 std::string draw_chart(const LineChart& chart) {
-  const PlotArea area = chart.is_large ? PlotArea{52, 8, 340, 300} : PlotArea{52, 8, 290, 170};
+  const PlotArea area = chart.is_large ? PlotArea{52, 8, 480, 240} : PlotArea{52, 8, 290, 170};
   const std::pair<Axis, Axis> axes = axes_of(chart);
   const auto x = [&](double value) { return area.x(axes.first.place(value)); };
   const auto y = [&](double value) { return area.y(std::min(axes.second.place(value), 1.0)); };
@@ -105,16 +105,19 @@ std::string draw_chart(const LineChart& chart) {
   std::string marks = area.axes(axes.first.ticks(6), axes.second.ticks(4));
   marks += fmt::format(R"(<text class="mid" x="{}" y="{}">{}</text>)", area.x(0.5), area.y(0) + 32,
                        escape_html(chart.x_name));
-  if (chart.marked_x != 0) marks += area.dashed_line(axes.first.place(chart.marked_x));
 
   std::string legend;
   for (const Series& series : chart.series) {
     std::string line;
     std::string dots;
-    for (const auto& [along, up] : series.points) {
+    const auto& points = series.points;
+    for (size_t i = 0; i < points.size(); ++i) {
+      const auto [along, up] = points[i];
       if (!std::isfinite(up)) continue;
-      line += fmt::format("{:.1f},{:.1f} ", x(along), y(up));
-      if (series.points.size() > 30) continue;
+      // A level stretch needs only its two ends.
+      const bool is_level = i > 0 && i + 1 < points.size() && points[i - 1].second == up && points[i + 1].second == up;
+      if (!is_level) line += fmt::format("{:.1f},{:.1f} ", x(along), y(up));
+      if (points.size() > 30) continue;
       dots += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5" fill="{}"><title>{}: {:.4g}</title></circle>)",
                           x(along), y(up), series.colour, along, up);
     }
@@ -122,6 +125,7 @@ std::string draw_chart(const LineChart& chart) {
                          escape_html(series.name), dots);
     if (chart.has_legend && !series.name.empty()) legend += legend_entry(series);
   }
+  if (chart.marked_x != 0) marks += area.dashed_line(axes.first.place(chart.marked_x));
   const double width = area.x(1) + 18;
   return fmt::format(R"(<figure style="width:{}px"><figcaption>{}</figcaption>{}<p class="legend">{}</p></figure>)",
                      width, escape_html(chart.title), svg_image(chart.title, width, area.y(0) + 36, marks), legend);

@@ -18,7 +18,7 @@ body{font:15px/1.45 system-ui,sans-serif;color:#1c2430;background:#fff;max-width
 h1{font-size:24px;overflow-wrap:anywhere}h2{font-size:19px;margin:32px 0 8px;border-bottom:1px solid #d5dae1}
 p{color:#4a5565;margin:6px 0}img,svg,figure{max-width:100%}figure{margin:0}figcaption{font-weight:600;overflow-wrap:anywhere}
 .row{display:flex;flex-wrap:wrap;gap:16px;align-items:flex-start;margin:12px 0}
-.tile{background:#f1f4f8;border-radius:6px;padding:10px 20px}.tile b{display:block;font-size:26px}
+.tile{background:#f1f4f8;border-radius:6px;padding:10px 16px}.tile b{display:block;font-size:24px}
 table{border-collapse:collapse;font-variant-numeric:tabular-nums}td,th{padding:2px 8px;text-align:right}
 td:first-child,th:first-child,.text,.facts td{text-align:left;overflow-wrap:anywhere}.facts th{white-space:nowrap}
 .legend{font-size:13px;margin:0 0 0 52px;overflow-wrap:anywhere}.legend>span{margin-right:12px;display:inline-block}

@@ -12,15 +12,6 @@ bool is_in(size_t range, const Box& box) {
   return area(box) >= kAreaRanges[range].first && area(box) <= kAreaRanges[range].second;
 }
 
-// The IoU, or for a crowd the part of the detection that lies inside it.
-double overlap(const Box& found, const Label& label) {
-  const Box& box = label.box;
-  const double width = double{std::min(found.x1, box.x1)} - std::max(found.x0, box.x0);
-  const double height = double{std::min(found.y1, box.y1)} - std::max(found.y0, box.y0);
-  if (width <= 0 || height <= 0) return 0;
-  return width * height / (label.crowd ? area(found) : area(found) + area(box) - width * height);
-}
-
 // For a detection that matched no label of its class. It takes a free label of another class, if it lies on one.
 Match explain(const Detection& detection, std::span<const Label> labels, std::vector<bool>& taken) {
   Match match{Match::Kind::kUnlabelled, detection};
@@ -39,6 +30,14 @@ Match explain(const Detection& detection, std::span<const Label> labels, std::ve
 }
 
 }  // namespace
+
+double overlap(const Box& found, const Label& label) {
+  const Box& box = label.box;
+  const double width = double{std::min(found.x1, box.x1)} - std::max(found.x0, box.x0);
+  const double height = double{std::min(found.y1, box.y1)} - std::max(found.y0, box.y0);
+  if (width <= 0 || height <= 0) return 0;
+  return width * height / (label.crowd ? area(found) : area(found) + area(box) - width * height);
+}
 
 bool counts_in(size_t range, const Label& label) {
   return !label.crowd && !label.difficult && (range == 0 || is_in(range, label.box));

@@ -12,6 +12,9 @@ inline constexpr std::pair<double, double> kAreaRanges[] = {
     {0, INFINITY}, {0, 32 * 32}, {32 * 32, 96 * 96}, {96 * 96, INFINITY}};
 inline constexpr size_t kAreaRangeCount = std::size(kAreaRanges);
 
+// The IoU, or for a crowd the part of the detection that lies inside it.
+double overlap(const Box& found, const Label& label);
+
 // Whether a label of this range of area is asked for. A detection of any other label is neither right nor wrong.
 bool counts_in(size_t range, const Label& label);
 

@@ -1,5 +1,7 @@
 #include "detect/eval/mistakes.h"
 
+#include "detect/eval/matching.h"
+
 namespace berth::detect {
 namespace {
 
@@ -12,7 +14,7 @@ constexpr size_t kListedUnlabelled = 200;
 void find_mistakes(Validation& validation, std::span<const std::vector<Detection>> found,
                    std::span<const LabelledImage> images) {
   const auto conf = static_cast<float>(validation.scores.all.best_conf);
-  std::vector<Validation::Unlabelled>& unlabelled = validation.unlabelled;
+  std::vector<Validation::Unlabelled> unlabelled;
   std::vector<std::pair<int64_t, int64_t>> mistakes;  // Their number, and the image.
   for (int64_t image = 0; image < std::ssize(images); ++image) {
     const std::vector<Match> matches = match_detections(found[image], images[image].labels, conf);
@@ -25,8 +27,13 @@ void find_mistakes(Validation& validation, std::span<const std::vector<Detection
   }
   validation.unlabelled_count = std::ssize(unlabelled);
   std::ranges::stable_sort(unlabelled, std::greater(), [](const auto& each) { return each.detection.score; });
-  unlabelled.resize(std::min(unlabelled.size(), kListedUnlabelled));
-  unlabelled.shrink_to_fit();
+  for (const Validation::Unlabelled& next : unlabelled) {
+    if (validation.unlabelled.size() == kListedUnlabelled) break;
+    const auto is_same_object = [&next](const Validation::Unlabelled& listed) {
+      return listed.image == next.image && overlap(next.detection.box, {listed.detection.box}) >= Match::kIou;
+    };
+    if (std::ranges::none_of(validation.unlabelled, is_same_object)) validation.unlabelled.push_back(next);
+  }
 
   const auto example_of = [&](int64_t image) {
     Validation::Example example{image};

@@ -56,16 +56,17 @@ struct Rectangle {
 
 // The outer edge of a box's outline. The line lies inside a large box. It goes around a small one, and leaves a gap in
 // even the smallest, so that the object and the box both stay visible.
-Rectangle outline_of(const Box& box, int line) {
+Rectangle outline_of(const Box& unclipped, ImageSize image, int line) {
+  const Box box = unclipped.clipped_to(image.bounds());
   const bool is_small = std::min(box.width(), box.height()) < static_cast<float>(8 * line);
-  const auto span = [&](float from, float to) {
+  const auto span = [&](float from, float to, int room) {
     const int first = std::lround(from);
     const int length = std::lround(to) - first;
     const int drawn = is_small ? std::max(length, 2 * line) + 2 * line : length;
-    return std::pair(first - (drawn - length) / 2, drawn);
+    return drawn > room ? std::pair(0, room) : std::pair(first - (drawn - length) / 2, drawn);
   };
-  const auto [left, width] = span(box.x0, box.x1);
-  const auto [top, height] = span(box.y0, box.y1);
+  const auto [left, width] = span(box.x0, box.x1, image.width);
+  const auto [top, height] = span(box.y0, box.y1, image.height);
   return {left, top, {width, height}};
 }
 
@@ -134,9 +135,7 @@ void draw_detections(Image& image, std::span<const Detection> detections, std::s
   if (!options.show_boxes || detections.empty()) return;
   const int extent = (image.width() + image.height()) / 2;
   const int line = options.line_width.value_or(std::max(1, (extent + 150) / 350));
-  const auto outline = [&](const Detection& each) {
-    return outline_of(each.box.clipped_to(image.size().bounds()), line);
-  };
+  const auto outline = [&](const Detection& each) { return outline_of(each.box, image.size(), line); };
   // All outlines come first, so that none crosses a tag.
   for (const Detection& detection : std::views::reverse(detections)) {
     draw_outline(image, outline(detection), line, class_colour(detection.class_id));

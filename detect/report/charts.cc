@@ -85,8 +85,13 @@ std::string draw(const ConfusionMatrix& matrix, std::span<const std::string> cla
   constexpr size_t kMaxCharacters = 22;
   const int cell = std::clamp(920 / count, 11, 64);
   const int font = std::min(cell - 1, 13);
-  size_t longest = 0;  // In bytes, which are about as many as the half-widths of any script.
-  for (const std::string& name : layout.names) longest = std::max(longest, shorten(name, kMaxCharacters).size());
+  // Bytes are about as many as the half-widths of any script. Capitals are wider.
+  size_t longest = 0;
+  for (const std::string& name : layout.names) {
+    const std::string shown = shorten(name, kMaxCharacters);
+    const size_t capitals = std::ranges::count_if(shown, [](char c) { return c >= 'A' && c <= 'Z'; });
+    longest = std::max(longest, shown.size() + capitals * 3 / 5);
+  }
   const int margin = 28 + font * static_cast<int>(std::min(longest, 8 * kMaxCharacters / 5)) * 5 / 8;
   const int side = cell * count;
   std::string marks = fmt::format(

@@ -30,7 +30,7 @@ constexpr std::string_view kIgnoredOptions[] = {"project", "name", "save_dir", "
 
 constexpr std::string_view kStyle = R"(
 .wide{overflow-x:auto;font-size:13px}.wide th{background:#f1f4f8}.wide td{border-bottom:1px solid #e8ebf0}
-.wide td:first-child,.wide .text{min-width:9em}
+.wide td,.wide th{white-space:nowrap;padding:3px 6px}
 )";
 
 // Fills in the run's epochs, seconds and curves, and adds the names of its columns that are new.
@@ -76,7 +76,7 @@ void read_results(ComparedRun& run, std::vector<std::string>& columns) {
 std::string option_text(const YAML::Node& value, bool is_item = false) {
   if (value.IsScalar() && !value.Scalar().empty()) {
     const std::optional<double> number = to_integer(value.Scalar()) ? std::nullopt : to_number(value.Scalar());
-    return number && value.Tag() != "!" ? fmt::format("{}", *number) : value.Scalar();
+    return number && value.Tag() != "!" ? fmt::format("{:.6g}", *number) : value.Scalar();
   }
   if (value.size() == 0) return kNone;
   if (is_item || !value.IsSequence()) return "…";
@@ -265,7 +265,7 @@ void write_comparison(const fs::path& path, const Comparison& comparison) {
   std::array<std::string, 4> rows;
   for (const std::string& column : comparison.columns) {
     const size_t row = is_rate(column) ? 3 : column.starts_with("val/") ? 2 : column.starts_with("train/") ? 1 : 0;
-    rows[row] += chart_html(comparison, column);
+    rows[row].insert(column == kMapColumn ? 0 : rows[row].size(), chart_html(comparison, column));
   }
   for (const std::string& row : rows) body += fmt::format(R"(<div class="row">{}</div>)", row);
   replace_file(path, html_page("Comparison of runs", body, kStyle));

@@ -24,7 +24,7 @@ struct MarkStyle {
   const char* name;
 };
 
-constexpr MarkStyle kCorrect{"correct", "#00c08b", "correct"};
+constexpr MarkStyle kCorrect{"correct", "#00c08b", "correct (shaded)"};
 constexpr MarkStyle kMissed{"missed", "#2f9bff", "missed (dashed)"};
 constexpr MarkStyle kFalse{"wrong", "#ff3b1f", "false detection"};
 constexpr MarkStyle kWrongClass{"wrong", "#ffd400", "wrong class"};
@@ -88,8 +88,11 @@ std::string worst_image(const Validation::Example& example, const ReportContents
       match_detections(example.detections, image.labels, static_cast<float>(contents.validation.scores.all.best_conf));
   std::map<Match::Kind, int64_t> counts;
   for (const Match& match : matches) ++counts[match.kind];
-  // The mistakes come first, and are drawn last.
-  std::ranges::stable_partition(matches, [](const Match& match) { return match.kind != Match::Kind::kCorrect; });
+  // Earlier ones lie on top: mistakes, and of those the small ones, which could not be pointed at under a large box.
+  std::ranges::stable_sort(matches, {}, [](const Match& match) {
+    const Box& box = match.kind == Match::Kind::kMissed ? match.label.box : match.detection.box;
+    return std::pair(match.kind == Match::Kind::kCorrect, box.area());
+  });
   matches.resize(std::min(matches.size(), kMaxMarks));
 
   MarkedPicture picture(image, image.size.bounds(), kPictureSide);
@@ -152,9 +155,9 @@ std::string unlabelled_crop(const Validation::Unlabelled& found, const ReportCon
 std::string_view mistakes_style() {
   return R"(
 .marked figcaption{font-weight:400;font-size:13px}.marked svg{display:block;width:100%}
-.whole{width:552px}.whole svg{max-height:620px}.crop{width:172px}.crop svg{height:172px;background:#f1f4f8}
+.whole{width:552px}.whole svg{max-height:460px;background:#f1f4f8}.crop{width:172px}.crop svg{height:172px;background:#f1f4f8}
 .marked rect{fill:none;pointer-events:all;vector-effect:non-scaling-stroke;stroke-width:2}
-.marked .correct{stroke-width:1}.marked .missed{stroke-dasharray:5 2}
+.marked .correct{stroke-width:1;fill:#00c08b;fill-opacity:.2}.marked .missed{stroke-dasharray:5 2}
 .marked .edge{stroke:#000;stroke-opacity:.6;stroke-width:3.5;pointer-events:none}
 )";
 }
@@ -188,9 +191,9 @@ std::string unlabelled_section(const ReportContents& contents) {
         detection.score, box.x0, box.y0, box.x1, box.y1);
   }
   return fmt::format(
-      "<h2>Detections without a label</h2><p>Detections above conf={:.3f} that overlap no label by an IoU of {}: {}. "
-      "The most confident of them are often objects that the labels lack. They are red here, and labels are green. The "
-      R"(table lists {}.</p><div class="row">{}</div><div class="list" style="max-height:260px"><table><tr><th>Image</th>)"
+      "<h2>Detections without a label</h2><p>These score above conf={:.3f}, and overlap no label by an IoU of {}. The "
+      "most confident of them are often objects that the labels lack. They are red here, and labels are green. Of {} "
+      R"(in all, the table lists the best {}, with each object once.</p><div class="row">{}</div><div class="list" style="max-height:260px"><table><tr><th>Image</th>)"
       R"(<th class="text">Class</th><th>Score</th><th>Left, top, right, bottom</th></tr>{}</table></div>)",
       validation.scores.all.best_conf, Match::kUnlabelledIou, validation.unlabelled_count, validation.unlabelled.size(),
       crops, rows);

@@ -53,10 +53,12 @@ std::string summary(const ReportContents& contents) {
       all.best_f1 > 0 ? fmt::format("Predict with <b>conf={:.3f}</b>, which gives the best mean F1.", all.best_conf)
                       : fmt::format("No detection is right, so the threshold is conf={:.3f}.", all.best_conf),
       Match::kIou);
+  const auto of_size = [&all](size_t size) {
+    return std::isnan(all.map_by_size[size]) ? "no labels" : score_text(all.map_by_size[size]);
+  };
   ReportContents::Facts facts = {
-      {"mAP50-95 by size",
-       fmt::format("{} for small objects (up to 32×32 pixels), {} for medium ones (up to 96×96), {} for large ones",
-                   score_text(all.map_by_size[0]), score_text(all.map_by_size[1]), score_text(all.map_by_size[2]))},
+      {"mAP50-95 by size", fmt::format("small (up to 32×32 pixels): {}; medium (up to 96×96): {}; large: {}",
+                                       of_size(0), of_size(1), of_size(2))},
       {"Time for an image", fmt::format("{:.1f} ms in validation, from reading the file to matching the boxes",
                                         1000 * scores.seconds_per_image)}};
   facts.insert(facts.begin(), contents.facts.begin(), contents.facts.end());
@@ -146,8 +148,15 @@ std::string by_threshold(const ReportContents& contents) {
   std::string legend;
   for (const auto& [title, curve] : {std::pair{"F1", &Score::f1_by_conf},
                                      {"Precision", &Score::precision_by_conf},
-                                     {"Recall", &Score::recall_by_conf}}) {
-    LineChart chart{.title = title, .x_name = "conf", .unit_square = true, .marked_x = conf, .has_legend = false};
+                                     {"Recall", &Score::recall_by_conf},
+                                     {"Precision against recall", &Score::curve}}) {
+    const bool by_conf = curve != &Score::curve;
+    LineChart chart{.title = title,
+                    .x_name = by_conf ? "conf" : "recall",
+                    .unit_square = true,
+                    .is_large = true,
+                    .marked_x = by_conf ? conf : 0,
+                    .has_legend = false};
     add_curves(chart, curve, ids, contents);
     charts += draw_chart(chart);
     if (!legend.empty()) continue;
@@ -155,7 +164,8 @@ std::string by_threshold(const ReportContents& contents) {
   }
   return fmt::format(
       "<h2>Choosing the threshold</h2><p>The dashed line is conf={:.3f}. A higher threshold gives fewer false "
-      R"(detections and more misses.{}</p><div class="row">{}</div><p class="legend">{}</p>)",
+      "detections and more misses. Validation counts every class of a box that passes it, while prediction keeps only "
+      R"(a box's best class.{}</p><div class="row">{}</div><p class="legend">{}</p>)",
       conf, ids.size() > std::size(kColours) ? " Faint lines are single classes." : "", charts, legend);
 }
 
@@ -183,13 +193,11 @@ std::string by_class(const ReportContents& contents) {
     }
     rows += fmt::format("<td>{}</td></tr>\n", draw_small_curve(s.curve));
   }
-  LineChart chart{.title = "Precision against recall", .x_name = "recall", .unit_square = true, .is_large = true};
-  add_curves(chart, &Score::curve, ids, contents);
   return fmt::format(R"(<h2>Scores by class</h2><p>{}</p><div class="list"><table>)"
                      "<tr><th>Class</th><th>Boxes</th><th>Precision</th><th>Recall</th><th>F1</th><th>Own conf</th>"
                      "<th>Own F1</th><th>mAP50</th><th>mAP75</th><th>mAP50-95</th><th>Small</th><th>Medium</th>"
-                     R"(<th>Large</th><th>Curve</th></tr>{}</table></div><div class="row">{}</div>)",
-                     notes, rows, draw_chart(chart));
+                     R"(<th>Large</th><th>Curve</th></tr>{}</table></div>)",
+                     notes, rows);
 }
 
 std::string confusion(const ReportContents& contents) {
@@ -208,8 +216,8 @@ std::string confusion(const ReportContents& contents) {
   }
   return fmt::format(
       "<h2>Confusion matrix</h2><p>Of the detections above conf={:.3f}. The shade is "
-      "a cell's share of its row. The last column is what was missed, and the last row is what was "
-      R"(found where nothing is.</p><div class="row">{}<div class="list"><table style="width:auto"><tr><th>Commonest )"
+      "a cell's share of its row. The last column is what was missed, and the last row is the "
+      R"(false detections.</p><div class="row">{}<div class="list"><table style="width:auto"><tr><th>Commonest )"
       R"(mistakes: true</th><th class="text">Predicted</th><th>Count</th></tr>{}</table></div></div>)",
       contents.validation.scores.all.best_conf, draw(matrix, contents.classes), rows);
 }

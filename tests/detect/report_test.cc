@@ -158,7 +158,7 @@ TEST(Report, KeepsNamesAsTextAndStaysSmallWithAThousandClasses) {
   EXPECT_THAT(html, ::testing::AllOf(HasSubstr("&#60;script&#62;猫&#38;&#34;"), HasSubstr("(960 others)")));
   for (const char* absent : {"<script", "nan", "inf,", "http:"})
     EXPECT_EQ(html.find(absent), std::string::npos) << absent;
-  EXPECT_LT(html.size(), 800'000);
+  EXPECT_LT(html.size(), 500'000);
 }
 
 }  // namespace

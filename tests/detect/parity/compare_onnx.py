@@ -3,7 +3,7 @@
 Images are first brought to the input's size and saved as PNGs, so that both sides see the same pixels. Prints a line of
 JSON for each export, and fails unless there are detections and both sides find every one, with its score within 1e-4 and
 its corners within 0.01 pixels. In float16, rounding can change which of two similar boxes survives suppression. There,
-each of Berth's detections must be among the file's candidates, within 0.02 and one pixel.
+each of Berth's detections must be among the file's candidates, within 0.005 and 0.25 pixels.
 """
 
 import argparse
@@ -19,12 +19,11 @@ import numpy as np
 import onnx
 import onnxruntime
 from PIL import Image
-from safetensors import safe_open
 
-CONF = 0.1
+CONF = 0.02
 IOU = 0.5
 MAX_DET = 300
-TOLERANCES = {False: (0.01, 1e-4), True: (1.0, 0.02)}  # Of corners and of scores, without and with half.
+TOLERANCES = {False: (0.01, 1e-4), True: (0.25, 0.005)}  # Of corners and of scores, without and with half.
 VARIANTS: list[dict[str, object]] = [
     {},
     {"dynamic": True},
@@ -120,20 +119,25 @@ class Comparison:
 
 
 def variants_of(weights: str) -> list[dict[str, object]]:
-    with safe_open(weights, "np") as file:
-        return VARIANTS + (NMS_FREE_VARIANTS if file.metadata()["architecture"].startswith("yolo26") else [])
+    with Path(weights).open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return VARIANTS + (NMS_FREE_VARIANTS if header["__metadata__"]["architecture"].startswith("yolo26") else [])
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("weights", nargs="+", help="safetensors files")
+    parser.add_argument("--train", nargs="+", default=[], help="networks to train briefly on --data, and check too")
+    parser.add_argument("--data", type=Path)
     parser.add_argument("--source", type=Path, required=True, help="a folder of images")
     parser.add_argument("--berth", default="build/release/bin/berth")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         comparison = Comparison(args.berth, Path(folder))
-        results = [comparison.agrees(file, args.source, each) for file in args.weights for each in variants_of(file)]
+        recipe = {"data": args.data, "imgsz": 64, "epochs": 8, "nbs": 16, "plots": False}
+        files = args.weights + [comparison.berth("train", model=name, **recipe)["weights"] for name in args.train]
+        results = [comparison.agrees(file, args.source, each) for file in files for each in variants_of(file)]
     return 0 if all(results) else 1
 
 

@@ -25,7 +25,7 @@ struct Validation {
   ConfusionMatrix confusion;
   std::vector<Example> examples;       // Up to eight images, spread over all.
   std::vector<Example> worst;          // Up to eight images with mistakes, the one with the most first.
-  std::vector<Unlabelled> unlabelled;  // Up to 200 of `unlabelled_count`, the most confident first.
+  std::vector<Unlabelled> unlabelled;  // The best 200 of `unlabelled_count`, with each object once.
   int64_t unlabelled_count = 0;
 };
 
