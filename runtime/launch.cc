@@ -129,6 +129,10 @@ kernels::Support support(const Device& device, const kernels::Kernel& kernel) {
 
 int64_t block_elements(const Device& device) { return placement::backend_for_queries(device).block_elements(); }
 
+int64_t packed_weight_floats(const Device& device, const kernels::InferenceConv& kernel) {
+  return placement::backend_for_queries(device).packed_weight_floats(kernel);
+}
+
 std::string kernel_choices(std::span<const Device> devices) {
   std::string lines;
   for (kernels::Backend* backend : backends_of(devices)) lines += backend->kernel_choices();

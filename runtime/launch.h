@@ -16,6 +16,7 @@ class Kernel;
 struct ConvFusion;
 struct ConvShape;
 struct Support;
+struct InferenceConv;
 }  // namespace kernels
 
 namespace runtime {
@@ -30,6 +31,7 @@ kernels::ConvFusion conv_fusion(const Device& device, const kernels::ConvShape& 
 // As Backend's. support() first has the back end check the kernel, if it asks to.
 kernels::Support support(const Device& device, const kernels::Kernel& kernel);
 int64_t block_elements(const Device& device);
+int64_t packed_weight_floats(const Device& device, const kernels::InferenceConv& kernel);
 // Gives a block back to the device's allocator, once no work on the side stream can use it.
 void deallocate(const Device& device, Block block) noexcept;
 

@@ -97,6 +97,7 @@ class CpuBackend final : public Backend {
   ConvFusion conv_fusion(const ConvShape& shape, DType dtype) override {
     return fusion_pays(shape, dtype) ? ConvFusion{.forward = true, .weight_parts = 1} : ConvFusion();
   }
+  int64_t packed_weight_floats(const InferenceConv& kernel) override { return cpu::packed_weight_floats(kernel); }
 
   Support support(const Kernel& kernel) override {
     if (const auto* backward = kernel.get_if<AttentionBackward>()) {

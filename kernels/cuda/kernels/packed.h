@@ -8,6 +8,11 @@
 #include "kernels/shared/elementwise/dropout.h"
 #include "kernels/shared/elementwise/elementwise.h"
 
+namespace berth::kernels {
+struct Unary;
+struct UnaryGradient;
+}  // namespace berth::kernels
+
 namespace berth::kernels::cuda {
 
 // How such a kernel's operands and values are reached.
@@ -16,10 +21,10 @@ struct Packed {
   static constexpr int kInputs = 0;
 };
 
-// The losses and comparisons are seldom large, and would be much code.
+// The other functions are seldom large, and would be much code.
 template <class F>
 struct Packed<Elementwise<F>> {
-  static constexpr int kInputs = F::kInputs > 2 || std::is_same_v<F, Binary> ? 0 : F::kInputs;
+  static constexpr int kInputs = MemberOf<F, TypeList<Copy, Affine, Arithmetic, Unary, UnaryGradient>> ? F::kInputs : 0;
   const Elementwise<F>& kernel;
 
   BERTH_KERNEL explicit Packed(const Elementwise<F>& of) : kernel(of) {}
