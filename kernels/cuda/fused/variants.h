@@ -8,11 +8,11 @@
 #include <cstddef>
 #include <iterator>
 
+#include "kernels/cuda/kernels/lanes.h"
 #include "kernels/shared/lane.h"
 
 namespace berth::kernels::cuda {
 
-inline constexpr int kWarpThreads = 32;
 // The tensor cores multiply a matrix of kMmaRows by kMmaDepth with one of kMmaDepth by kMmaCols.
 inline constexpr int kMmaRows = 16;
 inline constexpr int kMmaCols = 8;

@@ -9,7 +9,6 @@
 
 namespace berth::kernels::cuda {
 
-inline constexpr int kWarpThreads = 32;
 inline constexpr int kHeldVectors = 4;
 
 template <FetchesRows K>

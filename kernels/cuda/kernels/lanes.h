@@ -17,6 +17,7 @@ namespace berth::kernels::cuda {
 // The widest load or store of one thread. It is also all the alignment that cuBLASLt and cuDNN are told of, so their
 // choice of kernel, and with it the result, does not depend on where the allocator put a tensor.
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kWarpThreads = 32;
 
 // Eight floats in one thread's registers: one access of a 16-bit dtype, or two of float32.
 struct Lanes {
