@@ -165,7 +165,7 @@ Tensor rows_times_matrix(const Op& op, const Tensor& x, const Tensor& weights, b
   }
   op.record(y, {x, weights, bias}, [by_transpose, kept](const Tensor& gradient, Gradients& inputs) {
     const Tensor dy = flat(gradient);
-    if (inputs.needed(2)) sum_to(inputs.packed_target(2), dy);
+    if (inputs.needed(2)) sum_rows(inputs.packed_target(2), dy);
     // The weights go first, so that a recomputed x is freed before its gradient takes memory.
     if (inputs.needed(1)) {
       const Tensor values = flat(kept.a.get());

@@ -264,7 +264,7 @@ Lowering lower(const AttentionForward& kernel, std::byte* scratch) { return atte
 Lowering lower(const AttentionBackward& kernel, std::byte* scratch) { return attention(kernel, true, scratch); }
 
 // For the scores' gradients in a deterministic backward pass.
-size_t workspace_cap(const AttentionCall& /*call*/) { return 256 << 20; }
+size_t workspace_cap(const AttentionCall& /*call*/) { return 512 << 20; }
 
 // What cuBLAS's manual recommends for Hopper.
 size_t workspace_cap(const Gemm& /*gemm*/) { return 32 << 20; }

@@ -66,9 +66,9 @@ class AttentionGraph::Builder {
     const Value largest = reduce(CUDNN_REDUCE_TENSOR_MAX, scores, temporary(per_query_));
     const Value powers = apply(CUDNN_POINTWISE_EXP, apply(CUDNN_POINTWISE_SUB, scores, largest));
     const Value total = reduce(CUDNN_REDUCE_TENSOR_ADD, powers, temporary(per_query_));
-    if (in_.log_sums != nullptr) {
-      apply(CUDNN_POINTWISE_ADD, largest, apply(CUDNN_POINTWISE_LOG, total), floats(kLogSums, per_query_));
-    }
+    // Without these two, cuDNN takes the graph for an older kind of attention, even if nothing needs their result.
+    const Value log_sums = in_.log_sums != nullptr ? floats(kLogSums, per_query_) : temporary(per_query_);
+    apply(CUDNN_POINTWISE_ADD, largest, apply(CUDNN_POINTWISE_LOG, total), log_sums);
     const Value weights = temporary(scores_, narrow_);
     if (in_.dropout > 0) {
       const Value shares = apply(CUDNN_POINTWISE_DIV, powers, total);

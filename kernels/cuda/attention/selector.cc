@@ -25,7 +25,7 @@ bool is_too_large(const AttentionCall& call) {
   constexpr int64_t kTile = 128;
   const double tiles = static_cast<double>(shape.samples * shape.heads * divide_up(shape.queries, kTile)) *
                        static_cast<double>(divide_up(shape.keys, kTile));
-  const size_t limit = workspace_cap(call) * (shape.samples * shape.key_heads == 1 ? 4 : 1);
+  const size_t limit = workspace_cap(call) * (shape.samples * shape.key_heads == 1 ? 2 : 1);
   return tiles * kTile * kTile * sizeof(uint16_t) > static_cast<double>(limit);
 }
 

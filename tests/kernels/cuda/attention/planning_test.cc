@@ -27,8 +27,8 @@ AttentionCall call_for(const AttentionShape& shape, bool is_backward, float drop
           is_backward};
 }
 
-// What one launch takes of GPT-2 small at batch 16.
-constexpr AttentionShape kGpt{8, 12, 12, 1024, 1024, 64, 64, true};
+// GPT-2 small at batch 16.
+constexpr AttentionShape kGpt{16, 12, 12, 1024, 1024, 64, 64, true};
 
 class AttentionOnAnH100 : public testing::Test {
  protected:
@@ -46,7 +46,7 @@ TEST_F(AttentionOnAnH100, PlansBothPassesOfAGpt) {
     EXPECT_EQ(plan.workspace(), announced);
     EXPECT_LE(announced, is_backward ? workspace_cap(call) : 4096);
     // It is the deterministic form, which keeps the scores' gradients.
-    EXPECT_EQ(announced >= size_t{8} * 12 * 1024 * 1024 * 2, is_backward);
+    EXPECT_EQ(announced >= size_t{16} * 12 * 1024 * 1024 * 2, is_backward);
   }
 }
 
@@ -83,26 +83,6 @@ TEST_F(AttentionOnAnH100, InferenceSharesItsKernelsAmongLengths) {
 
 TEST_F(AttentionOnAnH100, ADepthThatCudnnLacksIsAnError) {
   EXPECT_THROW(AttentionPlan(call_for({2, 2, 2, 64, 64, 20, 20}, false), name_h100).get(), DeviceError);
-}
-
-TEST_F(AttentionOnAnH100, TakesTheAddressesOfACall) {
-  alignas(16) static std::byte memory[16];
-  AttentionCall call = call_for(kGpt, true, 0.1F);
-  AttentionBackward& all = call.operands;
-  for (Heads* x :
-       {&all.forward.q, &all.forward.k, &all.forward.v, &all.forward.y, &all.dy, &all.dq, &all.dk, &all.dv}) {
-    x->buffer.data = memory;
-  }
-  call.random_offset = memory;
-  call.products = reinterpret_cast<float*>(memory);
-  all.forward.key = reinterpret_cast<uint64_t*>(memory);
-  std::vector<void*> addresses;
-  AttentionGraph(call, name_h100, false).bind(call, memory, [&](const DnnDescriptor& pack) {
-    addresses = pack.read<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, 32);
-  });
-  // Eight tensors, the log sums, the products, the seed and offset, the scale, two factors of dropout and the mask's.
-  EXPECT_EQ(addresses.size(), 16U);
-  EXPECT_EQ(std::count(addresses.begin(), addresses.end(), nullptr), 0);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "berth/placement/devices.h"
+#include "kernels/cuda/cublas/gemm_runner.h"
 #include "tests/kernels/cuda/fused/devices.h"
 #include "tests/kernels/cuda/steps.h"
 #include "tests/support/gpu.h"
@@ -58,9 +59,9 @@ const std::vector<Shape> kGrouped = {{2, 4, 20, 16}, {2, 2, 27, 16}, {2, 2, 27, 
 Tensor after_a_cache(const Tensors& x) { return attention(x[0], x[1], x[2], {.causal = true, .offset = 7}); }
 
 // Of a step after the first, which does not also make the optimizer's state.
-LaunchCounts launches_of_a_gpt_step(float dropout) {
+LaunchCounts launches_of_a_gpt_step() {
   const DeviceScope on(dry_run_device(find_device("fused:0")));
-  const example::Transformer model(1024, 768, 12, 12, dropout);
+  const example::Transformer model(1024, 768, 12, 12, 0);
   const optim::AdamW optimizer(model.parameters(), {});
   const Tensor bytes = zeros({16, 1024}, DType::kInt32);
   for (int step = 0; step < 2; ++step) {
@@ -75,7 +76,7 @@ LaunchCounts launches_of_a_gpt_step(float dropout) {
 }
 
 TEST_F(Transformers, AStepOfTheTwelveLayerGptHasAtMost600Kernels) {
-  const LaunchCounts counts = launches_of_a_gpt_step(0);
+  const LaunchCounts counts = launches_of_a_gpt_step();
   std::cout << "Berth's kernels: " << counts.own << ". Calls of cuBLASLt: " << counts.products
             << ", of cuDNN: " << counts.attention_forward << " forward and " << counts.attention_backward
             << " backward. In all: " << kernels_of(counts) << "\n"
@@ -95,7 +96,7 @@ TEST_F(Transformers, AttentionTakesMemoryInProportionToTheSequence) {
   EXPECT_LT(peak(1 << 15), size_t{1} << 30);
   EXPECT_EQ(launches.attention_backward, 0);
   peak(1 << 13);
-  EXPECT_EQ(launches.attention_backward, 4);
+  EXPECT_EQ(launches.attention_backward, 2);
 }
 
 TEST_F(Transformers, CudnnGetsTheAttentionsThatItCanDo) {
@@ -110,6 +111,50 @@ TEST_F(Transformers, CudnnGetsTheAttentionsThatItCanDo) {
   EXPECT_EQ(launches.attention_forward, 0);
   values_and_gradients(device, DType::kFloat32, kGrouped, after_a_cache);
   EXPECT_EQ(launches.attention_forward, 0);
+}
+
+// Each head counts as a whole tile of scores, so many short ones are too large for one launch.
+TEST_F(Transformers, AnAttentionThatIsCutIntoLaunchesIsTheWholeOne) {
+  const auto run = [](const Device& device, int64_t samples, int64_t key_heads) {
+    const DeviceScope on("cpu");
+    Random random(3);
+    const auto draw = [&](int64_t heads) {
+      return cast(uniform({samples, heads, 16, 8}, -1, 1, random), DType::kBFloat16);
+    };
+    const Tensor q = draw(2 * key_heads).set_requires_grad();
+    const Tensor kv = draw(key_heads).set_requires_grad();
+    const DeviceScope there(device);
+    attention(q, kv, kv, {.causal = true}).backward(q.detach());
+    const DeviceScope back("cpu");
+    return concat({q.grad(), kv.grad()}, 1);
+  };
+  const Device card = new_card();
+  for (const auto& [samples, key_heads] : {std::pair{2, 4097}, {1, 8194}}) {
+    launches = {};
+    const Tensor cut = run(card, samples, key_heads);
+    EXPECT_EQ(launches.attention_backward, 2);
+    const DeviceScope on("cpu");
+    // The two gradients of `kv` are added in another order.
+    EXPECT_LE(max(abs(cut - run(Device("cpu"), samples, key_heads))).item(), 0x1p-5);
+  }
+}
+
+TEST_F(Transformers, CublasGetsItsOwnNameForAnEpilogue) {
+  const Matrix x{{nullptr, DType::kBFloat16}, 64};
+  float given = 0;
+  const auto named = [&](const float* bias, Epilogue epilogue, void* before) {
+    const Matmul kernel{64, 64, 64, x, x, x, false, true, false, bias, {}, epilogue, before};
+    const GemmDescriptors described(std::get<Gemm>(lower(kernel, nullptr).call), true);
+    uint32_t name = 0;
+    size_t size = 0;
+    cublasLtMatmulDescGetAttribute(described.operation.get(), CUBLASLT_MATMUL_DESC_EPILOGUE, &name, sizeof name, &size);
+    return name;
+  };
+  EXPECT_EQ(named(nullptr, Epilogue::kNone, nullptr), CUBLASLT_EPILOGUE_DEFAULT);
+  EXPECT_EQ(named(&given, Epilogue::kNone, nullptr), CUBLASLT_EPILOGUE_BIAS);
+  EXPECT_EQ(named(&given, Epilogue::kRelu, nullptr), CUBLASLT_EPILOGUE_RELU_BIAS);
+  EXPECT_EQ(named(nullptr, Epilogue::kTanhGelu, nullptr), CUBLASLT_EPILOGUE_GELU);
+  EXPECT_EQ(named(&given, Epilogue::kTanhGelu, &given), CUBLASLT_EPILOGUE_GELU_AUX_BIAS);
 }
 
 TEST_F(Transformers, AttentionsDropoutPassesTheCheckAndItsGradientHasTheSameMask) {
@@ -192,7 +237,9 @@ TEST_F(Transformers, EvictedResultsOfAnEpilogueComeBackTheSame) {
       return values_and_gradients(device, DType::kBFloat16, {{128, 16}, {128, 16}, {128}}, [&](const Tensors& x) {
         Tensor y = linear(activation(linear(x[0], x[1], x[2])), transpose(x[1], 0, 1));
         // An allocation that cannot succeed evicts all that can go.
-        if (evicts) EXPECT_THROW(zeros({int64_t{1} << 40}), OutOfMemory);
+        if (evicts) {
+          EXPECT_THROW(zeros({int64_t{1} << 40}), OutOfMemory);
+        }
         return y;
       });
     };
@@ -230,7 +277,7 @@ TEST_P(TransformersOnACard, AgreeWithTheCpuInTheFusedKernels) {
   // The gradient of the last takes two launches.
   const std::vector<Shape> cases[] = {{{4, 8, 600, 64}, {4, 8, 600, 64}, {4, 8, 600, 64}},
                                       {{4, 8, 600, 32}, {4, 2, 607, 32}, {4, 2, 607, 64}},
-                                      {{16, 12, 1024, 16}, {16, 12, 1024, 16}, {16, 12, 1024, 16}}};
+                                      {{24, 12, 1024, 16}, {24, 12, 1024, 16}, {24, 12, 1024, 16}}};
   for (const std::vector<Shape>& shapes : cases) {
     for (const bool causal : {false, true}) {
       const auto attend = [&](const Tensors& x) {
