@@ -12,8 +12,9 @@
       const Kernel&);
 
 namespace berth::kernels {
+struct LayerNormDataGradient;
 struct NormApply;
-}
+}  // namespace berth::kernels
 
 namespace berth::kernels::cuda {
 
@@ -59,8 +60,12 @@ BERTH_ENTRY_POINT(rows, Geometry grid) {
   row_body(kernel, grid, GpuThread(shared));
 }
 
+// As kResidentBlocks. A layer norm's gradient keeps two rows in float32, whatever it has fetched.
 template <class K, bool kOnly16Bits>
-__global__ void __launch_bounds__(kMaxBlockThreads, kOnly16Bits ? 3 : 2)
+constexpr int kHeldBlocks = kOnly16Bits && !std::is_same_v<K, LayerNormDataGradient> ? 3 : 2;
+
+template <class K, bool kOnly16Bits>
+__global__ void __launch_bounds__(kMaxBlockThreads, (kHeldBlocks<K, kOnly16Bits>))
     held_rows(const __grid_constant__ K kernel, Geometry grid) {
   __shared__ float shared[kMaxBlockThreads / kWarpThreads];
   held_row_body<kOnly16Bits>(kernel, grid, GpuThread(shared));
