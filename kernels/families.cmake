@@ -8,7 +8,7 @@ function(berth_family_sources variable runner extension)
   set(elementwise Elementwise=elementwise/elementwise Dropout=elementwise/dropout Indexing=indexing/indexing)
   set(batch_norm BatchNorm=norm/batch_norm)
   set(reduction Reduction=reduction/reductions Softmax=reduction/softmax Normalization=norm/normalization
-      Update=optim/update)
+      Update=optim/update Recurrent=recurrent/cells)
   set(image Spatial=spatial/spatial Resample=spatial/resample Compose=vision/compose)
   set(detection Detection=vision/detection_loss Multibox=vision/multibox Nms=vision/nms)
 

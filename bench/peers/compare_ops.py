@@ -178,6 +178,7 @@ MODELS = {
     "unet": Model(partial(twins.UNet, 3, 2, 32, 4), segmented, (4, 128, 128, 3), (32, 256, 256, 3)),
     "vit": Model(twins.VisionTransformer, labelled(1000), (4, 224, 224, 3), (128, 224, 224, 3)),
     "gpt": Model(partial(twins.Transformer, 1024, 768, 12, 12, 0), text, (1, 256), (16, 1024)),
+    "lstm": Model(partial(twins.StatelessLstm, 256), text, (32, 64), (256, 128)),
     "classifier": Model(twins.classifier, labelled(10), (128, 28, 28, 1), (1024, 28, 28, 1)),
     "transformer": Model(partial(twins.Transformer, 128, 128, 4, 4, 0.1), text, (16, 128), (128, 128)),
     "transformer_no_dropout": Model(partial(twins.Transformer, 128, 128, 4, 4, 0), text, (16, 128), (128, 128)),

@@ -86,3 +86,55 @@ def classifier() -> nn.Module:
     stages = [*normalized_conv(1, 16), nn.MaxPool2d(2), *normalized_conv(16, 32), nn.MaxPool2d(2)]
     head = [nn.Flatten(), nn.Linear(1568, 128), nn.ReLU(True), nn.Dropout(0.2), nn.Linear(128, 10)]
     return nn.Sequential(*stages, *head)
+
+
+class Gan(nn.Module):  # type: ignore[misc, unused-ignore]
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.generator = nn.Sequential(
+            *(nn.ConvTranspose2d(8, 2 * width, 4, bias=False), BatchNormRelu(2 * width)),
+            *(nn.ConvTranspose2d(2 * width, width, 4, 2, 1, bias=False), BatchNormRelu(width)),
+            *(nn.ConvTranspose2d(width, 1, 4, 2, 1), nn.Tanh()),
+        )
+        self.discriminator = nn.Sequential(
+            *(nn.Conv2d(1, width, 4, 2, 1), nn.LeakyReLU(0.2)),
+            *(nn.Conv2d(width, 2 * width, 4, 2, 1, bias=False), nn.BatchNorm2d(2 * width), nn.LeakyReLU(0.2)),
+            nn.Conv2d(2 * width, 1, 4),
+        )
+
+    def loss(self, images: Tensor, label: float) -> Tensor:
+        logits = self.discriminator(images)
+        return f.binary_cross_entropy_with_logits(logits, torch.full_like(logits, label))
+
+    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        return self.loss(real, 1) + self.loss(fake.detach(), 0)
+
+    def generator_loss(self, fake: Tensor) -> Tensor:
+        self.discriminator.requires_grad_(False)
+        loss = self.loss(fake, 1)
+        self.discriminator.requires_grad_(True)
+        return loss
+
+
+class LstmModel(nn.Module):  # type: ignore[misc, unused-ignore]
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(256, width), nn.Linear(width, 256)
+        self.lstm = nn.LSTM(width, width, 2, batch_first=True)
+
+    def forward(self, tokens: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        outputs, after = self.lstm(self.tokens(tokens), state)
+        return self.head(outputs), after
+
+
+class StatelessLstm(LstmModel):
+    """Starts from zeros, as a step of op_timer.cc does."""
+
+    def forward(self, tokens: Tensor) -> Tensor:  # type: ignore[override, unused-ignore]
+        return super().forward(tokens, None)[0]
+
+
+def quadrant_model(width: int) -> nn.Module:
+    norm = nn.BatchNorm1d(width)
+    norm.register_forward_hook(lambda _layer, _inputs, y: y.relu())
+    return nn.Sequential(nn.Linear(2, width, bias=False), norm, nn.Linear(width, 4))

@@ -1,6 +1,7 @@
 // The models that op_timer.cc trains, beyond those of the examples. model_twins.py has PyTorch's.
 #pragma once
 
+#include "examples/lstm.h"
 #include "examples/resnet18.h"
 
 namespace example {
@@ -58,6 +59,15 @@ class VisionTransformer : public berth::Module {
       nn::TransformerOptions{.feedforward = 4 * kWidth, .dropout = 0, .activation = berth::gelu, .norm_first = true});
   nn::LayerNorm& norm_ = add<nn::LayerNorm>("norm", kWidth);
   nn::Linear& head_ = add<nn::Linear>("head", kWidth, 1000);
+};
+
+struct StatelessLstm : LstmModel {
+  using LstmModel::LstmModel;
+
+  Tensor operator()(const Tensor& bytes) const {
+    nn::RecurrentState zeros;
+    return LstmModel::operator()(bytes, zeros);
+  }
 };
 
 // The network of fashion_mnist.cc.

@@ -105,6 +105,7 @@ Function find(const std::string& name, DType dtype) {
   if (name == "unet") return training_step<example::UNet>(dtype, 3, 2, 32, 4);
   if (name == "vit") return training_step<example::VisionTransformer>(dtype);
   if (name == "gpt") return training_step<example::Transformer>(dtype, 1024, 768, 12, 12, 0.0F);
+  if (name == "lstm") return training_step<example::StatelessLstm>(dtype, 256);
   if (name == "classifier") return training_step<example::Classifier>(dtype);
   if (name == "transformer") return training_step<example::Transformer>(dtype, 128, 128, 4, 4, 0.1F);
   if (name == "transformer_no_dropout") return training_step<example::Transformer>(dtype, 128, 128, 4, 4, 0.0F);

@@ -97,7 +97,7 @@ void MuonPlan::orthogonalize(const Workspace& memory, const FlatParameters& para
                          plan,
                          plans,
                          data<int32_t>(parameters.owners),
-                         data<kernels::MuonMatrix>(matrices_),
+                         matrices(),
                          data(parameters.gradients),
                          data(parameters.second_moments),
                          buffer(memory.iterates[0])};

@@ -33,6 +33,9 @@ class MuonPlan {
   // On the current device. All `weights` are in the first group.
   MuonPlan(std::vector<Weight> weights, int64_t parameters);
 
+  // One for each parameter.
+  const kernels::MuonMatrix* matrices() const { return data<kernels::MuonMatrix>(matrices_); }
+
   Workspace allocate(const Op& op, const FlatParameters& parameters) const;
   // Fills the workspace's directions, and moves the parameters' second moments on.
   void orthogonalize(const Workspace& memory, const FlatParameters& parameters, const kernels::StepPlan* plan,

@@ -42,6 +42,48 @@ void check_input(const Op& op, const Tensor& x, std::string_view role, DType dty
              op.device().name());
 }
 
+// Gives the number of rows.
+int64_t check_parameters(const Op& op, UpdateRule rule, const FlatParameters& parameters) {
+  const int64_t rows = check_flat(op, {parameters.values}, parameters.average);
+  const auto check_also = [&](const Tensor& flat) { check_flat(op, {parameters.values, flat}, {}); };
+  if (rule != UpdateRule::kCustom) check_also(parameters.first_moments);
+  if (is_adam(rule) || rule == UpdateRule::kRmsProp || parameters.muon) check_also(parameters.second_moments);
+  for (const Tensor& flat : parameters.more_state) check_also(flat);
+  const int64_t count = parameters.steps.defined() ? parameters.steps.numel() : 0;
+  check_input(op, parameters.gradients, "the gradients", DType::kFloat32, parameters.values.shape());
+  check_input(op, parameters.owners, "the rows' owners", DType::kInt32, {rows});
+  check_input(op, parameters.reached, "the flags of reached parameters", DType::kFloat32, {count});
+  op.will_write(parameters.steps, "the counts of steps", DType::kInt32, {count});
+  for (const Tensor& own : {parameters.lr_factors, parameters.weight_decays}) {
+    if (own.defined()) check_input(op, own, "the parameters' own settings", DType::kFloat32, {count});
+  }
+  return rows;
+}
+
+// Runs the user's function on copies, and keeps the new state. Gives the new values.
+Tensor run_custom(const Op& op, const kernels::ParameterRows& rows, const FlatParameters& parameters,
+                  const std::function<void(const CustomUpdate&)>& custom) {
+  const auto copy_of = [&](const Tensor& flat) {
+    Tensor result = op.output(flat.shape(), DType::kFloat32);
+    copy(result, flat);
+    return result;
+  };
+  const Shape& shape = parameters.values.shape();
+  CustomUpdate update{op.output(shape, DType::kFloat32),
+                      op.output(shape, DType::kFloat32),
+                      {},
+                      op.output({parameters.steps.numel(), kernels::PrepareCustomUpdate::kScalars}, DType::kFloat32)};
+  for (const Tensor& flat : parameters.more_state) update.state.push_back(copy_of(flat));
+  runtime::launch(op.device(), kernels::PrepareCustomUpdate{rows, data(update.values), data(update.gradients),
+                                                            data(update.scalars)});
+  custom(update);
+  for (size_t i = 0; i < update.state.size(); ++i) {
+    runtime::launch(op.device(),
+                    kernels::CommitCustomState{rows, data(update.state[i]), data(parameters.more_state[i])});
+  }
+  return update.values;
+}
+
 }  // namespace
 
 Tensor make_update_state(const UpdateState& state) {
@@ -66,24 +108,19 @@ void write_update_settings(const Tensor& memory, const UpdateSettings& settings)
 }
 
 void apply_update(UpdateRule rule, const Tensor& settings, const FlatParameters& parameters,
-                  const FlatStatistics& statistics, const Tensor& state) {
+                  const FlatStatistics& statistics, const Tensor& state,
+                  const std::function<void(const CustomUpdate&)>& custom) {
   const Op op("apply_update", parameters.values.device());
   Storage& storage = *parameters.values.impl().storage;
   Storage::Rounded& rounded = storage.rounded();
   const bool keep_rounded = rounded.storage && rounded.version == storage.version() &&
                             storage.bytes() == parameters.values.numel() * sizeof(float);
 
-  const Tensor& moments = is_adam(rule) || parameters.muon ? parameters.second_moments : parameters.first_moments;
-  const int64_t parameter_rows =
-      check_flat(op, {parameters.values, parameters.first_moments, moments}, parameters.average);
-  const int64_t count = parameters.steps.defined() ? parameters.steps.numel() : 0;
   op.will_write(state, "the state", DType::kFloat32, state_shape());
-  check_input(op, parameters.gradients, "the gradients", DType::kFloat32, parameters.values.shape());
-  check_input(op, parameters.owners, "the rows' owners", DType::kInt32, {parameter_rows});
-  check_input(op, parameters.reached, "the flags of reached parameters", DType::kFloat32, {count});
-  op.will_write(parameters.steps, "the counts of steps", DType::kInt32, {count});
-  if (parameters.lr_factors.defined())
-    check_input(op, parameters.lr_factors, "the rates' factors", DType::kFloat32, {count});
+  const int64_t parameter_rows = check_parameters(op, rule, parameters);
+  op.require((rule == UpdateRule::kCustom) == static_cast<bool>(custom),
+             "a function goes with kCustom, and no other rule");
+  const int64_t count = parameters.steps.numel();
 
   kernels::StepPlan* plan = plan_in(op, settings);
   const MuonPlan::Workspace muon = parameters.muon ? parameters.muon->allocate(op, parameters) : MuonPlan::Workspace();
@@ -92,20 +129,14 @@ void apply_update(UpdateRule rule, const Tensor& settings, const FlatParameters&
   const Tensor sum_of_squares = op.output({}, DType::kFloat32);
   sum_all(sum_of_squares, {&parameters.gradients, 1}, kernels::Term::kSquare);
 
-  kernels::UpdateParameters update{{parameter_rows, kFlatRow},
-                                   rule,
-                                   {},
-                                   plan,
-                                   data<kernels::ParameterPlan>(plans),
-                                   data<int32_t>(parameters.owners),
-                                   data(parameters.values),
-                                   data(parameters.gradients),
-                                   data(parameters.first_moments),
-                                   data(parameters.second_moments),
-                                   data(parameters.average),
-                                   {keep_rounded ? rounded.storage->data() : nullptr, rounded.dtype},
-                                   data(muon.directions)};
-  std::copy(parameters.group_ends.begin(), parameters.group_ends.end(), update.group_ends);
+  kernels::ParameterRows flat{{parameter_rows, kFlatRow},
+                              {},
+                              plan,
+                              data<kernels::ParameterPlan>(plans),
+                              data<int32_t>(parameters.owners),
+                              data(parameters.values),
+                              data(parameters.gradients)};
+  std::copy(parameters.group_ends.begin(), parameters.group_ends.end(), flat.group_ends);
   runtime::launch(op.device(), kernels::PlanStep{{1}, data(sum_of_squares), data<UpdateState>(state), plan});
   runtime::launch(op.device(), kernels::PlanParameters{{count},
                                                        rule,
@@ -113,9 +144,22 @@ void apply_update(UpdateRule rule, const Tensor& settings, const FlatParameters&
                                                        data(parameters.reached),
                                                        data<int32_t>(parameters.steps),
                                                        data<kernels::ParameterPlan>(plans),
-                                                       data(parameters.lr_factors)});
+                                                       data(parameters.lr_factors),
+                                                       data(parameters.weight_decays),
+                                                       parameters.muon ? parameters.muon->matrices() : nullptr});
   if (parameters.muon) parameters.muon->orthogonalize(muon, parameters, plan, data<kernels::ParameterPlan>(plans));
-  runtime::launch(op.device(), update);
+  const Tensor custom_values = custom ? run_custom(op, flat, parameters, custom) : Tensor();
+  const bool is_centered = rule == UpdateRule::kRmsProp && !parameters.more_state.empty();
+  runtime::launch(op.device(),
+                  kernels::UpdateParameters{flat,
+                                            rule,
+                                            data(parameters.first_moments),
+                                            data(parameters.second_moments),
+                                            is_centered ? data(parameters.more_state[0]) : nullptr,
+                                            data(parameters.average),
+                                            {keep_rounded ? rounded.storage->data() : nullptr, rounded.dtype},
+                                            data(muon.directions),
+                                            data(custom_values)});
   runtime::launch(op.device(), settle);
   if (keep_rounded) rounded.version = storage.version();
 }

@@ -78,6 +78,7 @@ Tensor wrap(void* data, const Shape& shape, DType dtype, const WrapOptions& opti
 void* address_of(const Tensor& tensor, Access access) {
   will_use(tensor, Need::kAddress);
   tensor.device().synchronize();
+  tensor.impl().storage->take_address();
   if (access == Access::kWrite) tensor.impl().storage->expose();
   return queued_address_of(tensor, access);
 }

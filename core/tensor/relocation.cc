@@ -9,6 +9,9 @@ void move_with_views(const Op& op, const Tensor& x, const Tensor& memory) {
   op.require(!old_storage->is_borrowed(), "the tensor, {}, wraps memory that would no longer follow it. {}", x,
              kRemedy);
 
+  op.require(!old_storage->is_address_taken(),
+             "other code has the address of the tensor, {}, which would no longer follow it", x);
+
   const bool is_packed = x.is_contiguous();
   const Footprint whole = footprint(x);
   std::vector<TensorImpl*> movers;
@@ -35,6 +38,12 @@ void move_with_views(const Op& op, const Tensor& x, const Tensor& memory) {
     mover->origin.reset();
     mover->join_aliases();
   }
+}
+
+void move_gradient(const Op& op, const Tensor& leaf, const Tensor& memory) {
+  if (leaf.grad().defined()) return move_with_views(op, leaf.grad(), memory);
+  memory.fill(0);
+  leaf.impl().node->set_grad(memory);
 }
 
 }  // namespace berth

@@ -60,6 +60,9 @@ class Storage {
   // From now on, other code may write the memory unseen, so no recipe or copy can stand for what it holds.
   void expose() { exposed_ = true; }
   bool is_exposed() const { return borrowed_ || exposed_; }
+  // Whether address_of() has given out an address in this memory, which must then stay in use.
+  bool is_address_taken() const { return is_address_taken_; }
+  void take_address() { is_address_taken_ = true; }
   bool is_borrowed() const { return borrowed_; }
   // Whether an op was given part of it as `into`, so that its owner expects concat() to share it.
   bool is_output_buffer() const { return is_output_buffer_; }
@@ -103,6 +106,7 @@ class Storage {
   bool borrowed_ = false;
   bool is_output_buffer_ = false;
   std::atomic<bool> exposed_ = false;
+  std::atomic<bool> is_address_taken_ = false;
   std::shared_ptr<const void> owner_;
   std::vector<Write> writes_;  // Oldest first.
   std::unique_ptr<WrittenParts> written_parts_;

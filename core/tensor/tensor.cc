@@ -123,10 +123,7 @@ void Tensor::relocate(const Tensor& memory, const Tensor& gradient_memory) const
     check(gradient_memory, "the gradient's memory");
   }
   move_with_views(op, *this, memory);
-  if (!gradient_memory.defined()) return;
-  if (grad().defined()) return move_with_views(op, grad(), gradient_memory);
-  gradient_memory.fill(0);
-  impl().node->set_grad(gradient_memory);
+  if (gradient_memory.defined()) move_gradient(op, *this, gradient_memory);
 }
 
 }  // namespace berth

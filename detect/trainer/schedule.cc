@@ -185,8 +185,9 @@ double Schedule::time_used(const Position& at) const {
 optim::Optimizer Schedule::make_optimizer(const std::vector<Parameter>& parameters, DType dtype) const {
   const double decay = options_.weight_decay * options_.batch * static_cast<double>(full_accumulation_) / *options_.nbs;
   if (options_.optimizer == "MuSGD") {
-    return optim::MuSgd(parameters,
-                        {.weight_decay = decay, .lr_factors = musgd_lr_factors_, .step = step_options(dtype)});
+    optim::MuSgdOptions musgd{.weight_decay = decay, .step = step_options(dtype)};
+    for (const auto& [path, factor] : musgd_lr_factors_) musgd.groups.push_back({{path}, factor});
+    return optim::MuSgd(parameters, musgd);
   }
   if (is_sgd()) return optim::Sgd(parameters, {.weight_decay = decay, .nesterov = true, .step = step_options(dtype)});
   return optim::AdamW(parameters, {.beta1 = *options_.momentum,

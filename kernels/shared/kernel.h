@@ -25,8 +25,8 @@ namespace berth::kernels {
 using SharedFamilies =
     TypeList<struct ElementwiseKernels, struct UnaryKernels, struct DropoutKernels, struct IndexingKernels,
              struct ReductionKernels, struct SoftmaxKernels, struct BatchNormKernels, struct NormalizationKernels,
-             struct UpdateKernels, struct SpatialKernels, struct ResampleKernels, struct ComposeKernels,
-             struct DetectionKernels, struct MultiboxKernels, struct NmsKernels>;
+             struct UpdateKernels, struct RecurrentKernels, struct SpatialKernels, struct ResampleKernels,
+             struct ComposeKernels, struct DetectionKernels, struct MultiboxKernels, struct NmsKernels>;
 // A back end implements these in its own way.
 struct LibraryKernels;
 struct FusedKernels;

@@ -7,24 +7,15 @@
 #include "examples/resnet18.h"
 #include "tests/support/errors.h"
 #include "tests/support/test_device.h"
+#include "tests/train/golden.h"
 
 namespace berth {
 namespace {
 
+using test::distance;
+using test::golden;
+using test::relative_distance;
 using testing::ElementsAre;
-
-StateDict golden(const std::string& name) {
-  return load_safetensors(BERTH_SOURCE_DIR "/tests/train/golden/" + name + ".safetensors").tensors;
-}
-
-float distance(const Tensor& actual, const Tensor& expected) {
-  EXPECT_EQ(to_string(actual.shape()), to_string(expected.shape()));
-  return max(abs(cast(actual, DType::kFloat32) - expected)).item();
-}
-
-float relative_distance(const Tensor& actual, const Tensor& expected) {
-  return distance(actual, expected) / max(abs(expected)).item();
-}
 
 struct Model : Module {
   using Block = nn::TransformerEncoderLayer;

@@ -87,7 +87,7 @@ TEST(MuSgd, FollowsItsDefinitionOnEveryDevice) {
     const Network network;
     const std::vector<Parameter> parameters = network.parameters();
     const optim::MuSgd optimizer(parameters,
-                                 {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01, .lr_factors = {{"head", 3}}});
+                                 {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01, .groups = {{{"head"}, 3}}});
     std::vector<Reference> expected;
     expected.reserve(parameters.size());
     for (const Parameter& parameter : parameters) expected.push_back({doubles(parameter.value)});
@@ -135,7 +135,7 @@ TEST(MuSgd, ASkippedStepAndAnUnreachedWeightChangeNothing) {
   optimizer.step();
   EXPECT_LT(norm(doubles(reached)), norm(before));
   EXPECT_EQ(doubles(parameters[3].value), unreached);
-  EXPECT_ERROR(InvalidArgument, optim::MuSgd(parameters, {.lr_factors = {{"tail", 2}}}), "lr_factors", "tail");
+  EXPECT_ERROR(InvalidArgument, optim::MuSgd(parameters, {.groups = {{{"tail"}, 2}}}), "a group", "tail");
 }
 
 }  // namespace

@@ -5,11 +5,14 @@
 #include <atomic>
 #include <fstream>
 #include <latch>
+#include <numeric>
 #include <set>
 
 #include "berth/core/ops/creation.h"
 #include "berth/core/ops/elementwise.h"
+#include "berth/host/log.h"
 #include "berth/placement/scope.h"
+#include "berth/train/module.h"
 #include "berth/train/tfrecord.h"
 #include "tests/support/errors.h"
 #include "tests/support/scratch_folder.h"
@@ -117,6 +120,58 @@ TEST(Pipeline, OrderDependsOnSeedAndEpochAlone) {
   // A sample draws the same wherever it comes, and anew in each epoch.
   EXPECT_THAT(all_of(drawn(range(200), 2, 0)), testing::UnorderedElementsAreArray(first));
   EXPECT_FALSE(std::is_permutation(first.begin(), first.end(), second.begin()));
+}
+
+TEST(Pipeline, ASourceThatIsMadeAnewGoesOnWithTheEpochs) {
+  Numbers numbers(40);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  const auto draw = [](int64_t /*i*/, Random& random) { return random.below(1000); };
+  const std::function<Pipeline<int64_t>()> makers[] = {
+      [] { return range(40).shuffle(); }, [&] { return from_items(numbers).map(draw).prefetch(2); },
+      [] {
+        return from_tensors(arange(40)).shuffle().map([](const Tensor& x) { return static_cast<int64_t>(x.item()); });
+      }};
+  for (const auto& make : makers) {
+    seed_weights(0);
+    const Pipeline<int64_t> kept = make();
+    const std::vector<Numbers> epochs{all_of(kept), all_of(kept), all_of(kept)};
+    EXPECT_NE(epochs[0], epochs[1]);
+    for (const Numbers& expected : epochs) EXPECT_EQ(all_of(make()), expected);
+    seed_weights(0);
+    EXPECT_EQ(all_of(make()), epochs[0]);
+  }
+
+  // Other data starts at epoch 0, so two sources that are shuffled alike stay in step.
+  Numbers doubled = numbers;
+  for (int64_t& number : doubled) number *= 2;
+  const Numbers order = all_of(from_items(numbers).shuffle());
+  EXPECT_EQ(all_of(from_items(doubled).shuffle())[7], 2 * order[7]);
+}
+
+TEST(Pipeline, ASeededSourceThatIsMadeAnewRepeatsAndSaysSo) {
+  seed_weights(0);
+  std::vector<std::string> warnings;
+  const LogSink before = set_log_sink([&](LogLevel /*level*/, std::string_view text) { warnings.emplace_back(text); });
+  const Numbers first = all_of(range(40).shuffle(40, 7));
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(all_of(range(40).shuffle(40, 7).epoch(0)), first);
+  EXPECT_EQ(all_of(range(40).shuffle(40, 7)), first);
+  EXPECT_TRUE(warnings.empty());
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(all_of(range(40).shuffle(40, 7)), first);
+  set_log_sink(before);
+  EXPECT_THAT(warnings, ElementsAre(testing::HasSubstr("repeats the order of epoch 0")));
+}
+
+TEST(Pipeline, TheFingerprintFollowsTheItemsAndNotTheirFolder) {
+  const auto of = [](const auto& pipeline) { return pipeline.describe().fingerprint; };
+  const test::ScratchFolder one;
+  const test::ScratchFolder other;
+  const uint64_t files = of(from_files({one.write("a", "text")}));
+  EXPECT_EQ(of(from_files({other.write("a", "text")})), files);
+  EXPECT_NE(of(from_files({other.write("a", "more text")})), files);
+  using Items = std::vector<std::pair<std::string, std::vector<float>>>;
+  EXPECT_EQ(of(from_items(Items{{"a", {1, 2}}})), of(from_items(Items{{"a", {1, 2}}})));
+  EXPECT_NE(of(from_items(Items{{"a", {1, 2}}})), of(from_items(Items{{"a", {1, 3}}})));
+  EXPECT_NE(of(from_items(Numbers{1, 2})), of(from_items(Numbers{2, 1})));
 }
 
 TEST(Pipeline, ShufflesWithinItsBuffer) {

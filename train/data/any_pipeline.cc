@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 #include <mutex>
 #include <numeric>
 
@@ -14,6 +13,7 @@
 #include "berth/core/ops/precision.h"
 #include "berth/host/error.h"
 #include "berth/placement/scope.h"
+#include "train/data/source.h"
 
 namespace berth {
 namespace {
@@ -26,13 +26,6 @@ struct Pass {
 
 using Opener = std::function<Pass(uint32_t epoch)>;
 
-// What all pipelines over one source share.
-struct Source {
-  std::function<std::string(int64_t)> name;
-  std::mutex mutex;
-  std::map<std::string, uint32_t> epochs_begun;  // By chain.
-};
-
 // A part of a batch that does not go with the others.
 struct Misfit : InvalidArgument {
   Misfit(size_t place, const std::string& message) : InvalidArgument(message), place(place) {}
@@ -41,8 +34,8 @@ struct Misfit : InvalidArgument {
 };
 
 // Throws the exception that is being handled again, with a sample's name in front.
-[[noreturn]] void blame(const Source& source, int64_t sample) {
-  const std::string name = source.name ? source.name(sample) : fmt::format("sample {}", sample);
+[[noreturn]] void blame(const PipelineSource& source, int64_t sample) {
+  const std::string name = source.name(sample);
   const auto named = [&](const std::exception& error) {
     const std::string_view cause = error.what();
     return cause.starts_with(name + ':') ? std::string(cause) : fmt::format("{}: {}", name, cause);
@@ -92,13 +85,19 @@ Opener stride(Opener inner, int64_t first, int64_t step) {
 struct AnyPipeline::Stage {
   int64_t size = 0;
   Opener open;
-  std::shared_ptr<Source> source;
+  std::shared_ptr<PipelineSource> source;
   std::string chain;  // Spells out the stages, so that equal chains count their epochs together.
   LoaderOptions loading{.workers = 0, .prefetch = 0};
   // Of the stages so far. They keep apart the random numbers of stages that have one seed.
   uint64_t maps = 0;
   uint64_t shuffles = 0;
   bool reshuffles = false;  // Each epoch has another order.
+  Seeding seeding = Seeding::kNone;
+  std::string splits;  // Their part of the chain.
+
+  void draws_with(std::optional<uint64_t> seed) {
+    seeding = std::max(seeding, seed ? Seeding::kGiven : Seeding::kDefault);
+  }
 };
 
 AnyPipeline::AnyPipeline(Stage stage) {
@@ -106,11 +105,10 @@ AnyPipeline::AnyPipeline(Stage stage) {
   stage_ = std::make_shared<Stage>(std::move(stage));
 }
 
-AnyPipeline::AnyPipeline(int64_t count, std::function<std::any(int64_t)> make,
-                         std::function<std::string(int64_t)> name) {
+AnyPipeline::AnyPipeline(const std::type_info& kind, int64_t count, std::function<std::any(int64_t)> make,
+                         std::function<std::string(int64_t)> name, std::function<uint64_t(int64_t)> hash) {
   require_at_least("Pipeline: the count", count, 0);
-  const auto source = std::make_shared<Source>();
-  source->name = std::move(name);
+  const auto source = std::make_shared<PipelineSource>(kind, count, std::move(name), std::move(hash));
   // Shared, as stages are copied and the function may hold much.
   const auto make_named = [source, make = std::make_shared<decltype(make)>(std::move(make))](int64_t index) {
     try {
@@ -131,12 +129,17 @@ AnyPipeline::Stage AnyPipeline::followed_by(std::string_view name, int64_t first
 
 int64_t AnyPipeline::size() const { return stage_->size; }
 
+AnyPipeline::Description AnyPipeline::describe() const {
+  return {stage_->source->count(), stage_->source->fingerprint(), stage_->splits, stage_->chain};
+}
+
 AnyPipeline AnyPipeline::map(Transform transform, const MapOptions& options) const {
   require_at_least("map: the number of workers", options.workers, 0);
-  Stage next = followed_by("map", static_cast<int64_t>(options.seed));
+  Stage next = followed_by("map", static_cast<int64_t>(options.seed.value_or(0)));
+  next.draws_with(options.seed);
   next.loading.workers = std::max(next.loading.workers, options.workers);
-  next.open = [before = stage_, transform = std::make_shared<Transform>(std::move(transform)), seed = options.seed,
-               stream = ++next.maps << 48](uint32_t epoch) {
+  next.open = [before = stage_, transform = std::make_shared<Transform>(std::move(transform)),
+               seed = options.seed.value_or(0), stream = ++next.maps << 48](uint32_t epoch) {
     const Pass inner = before->open(epoch);
     const auto make = [inner, transform, seed, stream, epoch, source = before->source](int64_t index) {
       std::any item = inner.make(index);
@@ -153,11 +156,13 @@ AnyPipeline AnyPipeline::map(Transform transform, const MapOptions& options) con
   return AnyPipeline(std::move(next));
 }
 
-AnyPipeline AnyPipeline::shuffle(int64_t buffer, uint64_t seed) const {
+AnyPipeline AnyPipeline::shuffle(int64_t buffer, std::optional<uint64_t> seed) const {
   require_at_least("shuffle: the buffer's size", buffer, 1);
-  Stage next = followed_by("shuffle", buffer, static_cast<int64_t>(seed));
+  Stage next = followed_by("shuffle", buffer, static_cast<int64_t>(seed.value_or(0)));
+  next.draws_with(seed);
   next.reshuffles |= buffer > 1;
-  next.open = [before = stage_, buffer, seed, stream = UINT64_MAX - ++next.shuffles](uint32_t epoch) {
+  next.open = [before = stage_, buffer, seed = seed.value_or(0),
+               stream = UINT64_MAX - ++next.shuffles](uint32_t epoch) {
     const auto order =
         std::make_shared<std::vector<int64_t>>(shuffled(before->size, buffer, Random(seed, epoch, stream)));
     return select(before->open(epoch), [order](int64_t index) { return (*order)[index]; });
@@ -233,6 +238,7 @@ std::pair<AnyPipeline, AnyPipeline> AnyPipeline::split(double fraction, uint64_t
     const auto items = std::make_shared<std::vector<int64_t>>(order.begin() + begin, order.begin() + end);
     std::ranges::sort(*items);
     Stage next = followed_by(name, count, static_cast<int64_t>(seed));
+    next.splits += next.chain.substr(stage_->chain.size());
     next.size = end - begin;
     next.open = [before = stage_, items](uint32_t epoch) {
       return select(before->open(epoch), [items](int64_t index) { return (*items)[index]; });
@@ -255,6 +261,7 @@ AnyPipeline AnyPipeline::cache() const {
     return slot.item;
   };
   Stage next = followed_by("cache");
+  next.seeding = Seeding::kNone;
   next.reshuffles = false;
   next.open = [pass = std::move(pass)](uint32_t /*epoch*/) { return pass; };
   return AnyPipeline(std::move(next));
@@ -269,15 +276,14 @@ AnyPipeline AnyPipeline::prefetch(int count) const {
 
 AnyPipeline AnyPipeline::epoch(uint32_t number) const {
   Stage next = followed_by("epoch", number);
+  next.seeding = Seeding::kNone;
   next.reshuffles = false;
   next.open = [before = stage_, number](uint32_t /*epoch*/) { return before->open(number); };
   return AnyPipeline(std::move(next));
 }
 
 Loader<std::any> AnyPipeline::start() const {
-  std::unique_lock lock(stage_->source->mutex);
-  const uint32_t epoch = stage_->source->epochs_begun[stage_->chain]++;
-  lock.unlock();
+  const uint32_t epoch = stage_->source->begin_epoch(stage_->chain, stage_->seeding);
   const auto make = [make = stage_->open(epoch).make, cpu = Device("cpu")](int64_t index) {
     const DeviceScope on(cpu);
     const NoGradScope no_grad;

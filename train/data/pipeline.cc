@@ -2,6 +2,7 @@
 #include "berth/train/pipeline.h"
 
 #include <fmt/core.h>
+#include <isa-l/crc64.h>
 
 #include <fstream>
 
@@ -39,6 +40,7 @@ class RecordIndex {
       File& file = files_.emplace_back(File{path, size()});
       while (std::optional<std::string> record = reader.next()) {
         offsets_.push_back(reader.position().offset);
+        hashes_.push_back(collation::hash_item(*record));
         if (!reader.compressed()) continue;
         if ((held += record->size() + sizeof(std::string)) > room) {
           throw FileError(fmt::format("{}: compressed records stay in memory, and these need over {}; unpack the files",
@@ -50,6 +52,7 @@ class RecordIndex {
   }
 
   int64_t size() const { return std::ssize(offsets_); }
+  uint64_t hash(int64_t index) const { return hashes_[index]; }
 
   std::string read(int64_t index) const {
     const File& file = file_of(index);
@@ -76,6 +79,7 @@ class RecordIndex {
 
   std::vector<File> files_;
   std::vector<uint64_t> offsets_;
+  std::vector<uint64_t> hashes_;
 };
 
 }  // namespace
@@ -89,18 +93,35 @@ TensorRows::TensorRows(const Tensor& tensor, const Tensor& like) {
   row_shape_ = Shape(std::span(tensor.shape().begin() + 1, tensor.shape().end()));
 }
 
+uint64_t collation::hash_bytes(std::span<const std::byte> bytes, uint64_t so_far) {
+  return crc64_ecma_refl(so_far, reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size());
+}
+
+uint64_t collation::hash_tensor(const Tensor& tensor, uint64_t so_far) {
+  if (!tensor.defined()) return so_far;
+  so_far = hash_item(std::string(to_string(tensor.dtype())) + to_string(tensor.shape()), so_far);
+  std::vector<std::byte> bytes(tensor.numel() * size_of(tensor.dtype()));
+  tensor.read(bytes);
+  return hash_bytes(bytes, so_far);
+}
+
 Tensor TensorRows::operator[](int64_t index) const { return reshape(slice(tensor_, 0, index, index + 1), row_shape_); }
 
 Pipeline<FileContents> from_files(std::vector<fs::path> paths) {
   const auto files = std::make_shared<const std::vector<fs::path>>(std::move(paths));
   return {std::ssize(*files), [files](int64_t index) { return read_whole((*files)[index]); },
-          [files](int64_t index) { return (*files)[index].string(); }};
+          [files](int64_t index) { return (*files)[index].string(); },
+          [files](int64_t index) {
+            std::error_code unreadable;  // Reading the file reports that.
+            return collation::hash_item(std::pair((*files)[index], fs::file_size((*files)[index], unreadable)));
+          }};
 }
 
 Pipeline<std::string> from_tfrecords(const fs::path& pattern) {
   const auto records = std::make_shared<const RecordIndex>(list_shards(pattern));
   return {records->size(), [records](int64_t index) { return records->read(index); },
-          [records](int64_t index) { return records->name(index); }};
+          [records](int64_t index) { return records->name(index); },
+          [records](int64_t index) { return records->hash(index); }};
 }
 
 }  // namespace berth

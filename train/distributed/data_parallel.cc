@@ -70,6 +70,7 @@ void DataParallel::copy_from_first(const std::vector<Parameter>& parameters) con
                              tracked.values, tracked.backups, tracked.average, optimizer_.state_}) {
     if (flat.defined()) world_.start(Collective::kCopyFromFirst, flat);
   }
+  for (const Tensor& flat : trained.more_state) world_.start(Collective::kCopyFromFirst, flat);
   world_.finish();
   trained.steps.copy_from(world_.from_first(cast(trained.steps, DType::kFloat32)));
   for (const Parameter& parameter : parameters) {

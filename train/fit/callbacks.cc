@@ -1,4 +1,4 @@
-// The callbacks that follow the best epoch. Each records its score in the file of that epoch's weights, and so takes it
+// The callbacks that follow the best epoch. Those that keep its weights record its score in their file, and so take it
 // up again when the run is resumed.
 #include <fmt/core.h>
 
@@ -154,6 +154,25 @@ Callback save_best(const fs::path& path, const Monitor& monitor) {
   };
   const auto on_epoch = [=](FitState& state) {
     if (best->update(state, monitor)) save(path, state, monitor);
+  };
+  return {.on_epoch = on_epoch, .on_start = on_start};
+}
+
+Callback reduce_lr_on_plateau(const optim::PlateauOptions& options, const Monitor& monitor) {
+  // It gets score_of(), for which higher is better.
+  const optim::Plateau fresh(options, /*higher_is_better=*/true);
+  const auto plateau = std::make_shared<optim::Plateau>();
+  const auto on_start = [=](FitState& state) {
+    *plateau = fresh;
+    // The checkpoint's rates are already lowered, so this only counts.
+    for (const Logs& logs : state.history) {
+      if (logs.contains(monitor.name)) plateau->update(score_of(logs, monitor));
+    }
+    if (!state.schedule) return;
+    state.schedule = [plateau, given = state.schedule](double progress) { return plateau->reduced(given(progress)); };
+  };
+  const auto on_epoch = [=](FitState& state) {
+    plateau->step(state.optimizer, from_first(state, score_of(state.logs, monitor)));
   };
   return {.on_epoch = on_epoch, .on_start = on_start};
 }

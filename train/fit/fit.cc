@@ -12,6 +12,7 @@
 #include "host/json_fields.h"
 #include "host/progress.h"
 #include "host/require_range.h"
+#include "train/fit/data_record.h"
 #include "train/fit/fit_report.h"
 #include "train/fit/fit_step.h"
 
@@ -21,6 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kStateKey = "fit";
+constexpr const char* kDataKey = "fit_data";  // Earlier checkpoints lack it.
 
 // What a checkpoint holds of fit(), beside the loop's state.
 struct SavedFit {
@@ -65,7 +67,8 @@ class FitTask final : public TrainingTask {
                .optimizer = optimizer,
                .rank = world.rank(),
                .batches = max_batches(world, data, "training"),
-               .validate = [this] { return *validation_logs({}); }},
+               .validate = [this] { return *validation_logs({}); },
+               .schedule = options.schedule},
         step_(measures_, optimizer, world, state_.batches, options),
         loop_(*this, model, optimizer,
               {.loss_names = measures_.names(),
@@ -86,6 +89,7 @@ class FitTask final : public TrainingTask {
           fmt::format("{}: holds a run already. Set .resume = true to go on with it, or give another folder",
                       options_.folder.string()));
     }
+    if (!options_.folder.empty()) data_record_ = DataRecord::of(data_, options_.validation, world_);
     if (!checkpoint.empty()) loop_.restore(checkpoint);
     if (loop_.run(folder) != StopReason::kStopped) {
       notify(&Callback::on_end);
@@ -131,7 +135,7 @@ class FitTask final : public TrainingTask {
   Batch learn(const RunPosition& at, bool updates) override {
     // An update takes the rate of its first batch, and so of one batch with all its samples.
     const double part = static_cast<double>(step_.first_of_update(at.batch)) / static_cast<double>(state_.batches);
-    if (options_.schedule) state_.optimizer.set_lr(options_.schedule((at.epoch + part) / options_.epochs));
+    if (state_.schedule) state_.optimizer.set_lr(state_.schedule((at.epoch + part) / options_.epochs));
     Batch batch = step_.learn(at.batch, updates);
     state_.batch = at.batch + 1;
     notify(&Callback::on_batch);
@@ -183,8 +187,9 @@ class FitTask final : public TrainingTask {
   }
 
   std::function<Metadata()> save() const override {
-    return [saved = SavedFit{options_.epochs, state_.batches, options_.accumulate, measures_.names(), state_.stop}] {
-      return Metadata{{kStateKey, JsonFields<SavedFit>::write(saved)}};
+    return [saved = SavedFit{options_.epochs, state_.batches, options_.accumulate, measures_.names(), state_.stop},
+            data = data_record_] {
+      return Metadata{{kStateKey, JsonFields<SavedFit>::write(saved)}, {kDataKey, data.to_text()}};
     };
   }
 
@@ -200,6 +205,9 @@ class FitTask final : public TrainingTask {
           "it was saved inside an epoch of {} batches with accumulate = {}, and now has {} with {}, or other metrics. "
           "Finish that epoch as it was begun",
           saved.batches, saved.accumulate, state_.batches, options_.accumulate));
+    }
+    if (const auto data = metadata.find(kDataKey); data != metadata.end()) {
+      data_record_.require_continues(DataRecord::from_text(data->second), loop.position.batch > 0);
     }
     state_.stop = saved.stop && options_.epochs <= saved.epochs;
     return loop;
@@ -243,6 +251,7 @@ class FitTask final : public TrainingTask {
   const FitOptions& options_;
   const LabelledBatches& data_;
   const World& world_;
+  DataRecord data_record_;  // Empty if the run has no folder.
   Measures measures_;
   FitState state_;
   FitStep step_;

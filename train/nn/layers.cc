@@ -41,6 +41,23 @@ Tensor Linear::operator()(const Tensor& x) const {
   return linear(x, weight_, bias_);
 }
 
+Conv1d::Conv1d(int64_t in_channels, int64_t out_channels, int kernel, const Conv1dOptions& options, Bias bias)
+    : options_{{1, options.stride}, {0, options.padding}, {1, options.dilation}, options.groups} {
+  const int64_t channels = filter_shape("Conv1d", out_channels, in_channels, kernel, options.groups)[3];
+  const int64_t inputs = kernel * channels;
+  weight_ = add_parameter("weight", Role::kWeight, initial({out_channels, kernel, channels}, inputs), {0, 2, 1}).value;
+  if (bias == Bias::kYes) bias_ = add_parameter("bias", Role::kBias, initial({out_channels}, inputs)).value;
+}
+
+Tensor Conv1d::operator()(const Tensor& x) const {
+  const auto label = enter();
+  if (const int64_t channels = weight_.size(2) * options_.groups; x.rank() != 3 || x.size(2) != channels) {
+    throw InvalidArgument(
+        fmt::format("Conv1d: got shape {}, expected [N, length, {}]", to_string(x.shape()), channels));
+  }
+  return squeeze(conv2d(unsqueeze(x, 1), unsqueeze(weight_, 1), bias_, options_), 1);
+}
+
 Conv2d::Conv2d(int64_t in_channels, int64_t out_channels, Size2 kernel, const Conv2dOptions& options, Bias bias)
     : options_(options) {
   const Shape shape = filter_shape("Conv2d", out_channels, in_channels, kernel, options.groups);
@@ -113,6 +130,21 @@ GroupNorm::GroupNorm(int64_t groups, int64_t channels, float epsilon)
 Tensor GroupNorm::operator()(const Tensor& x) const {
   const auto label = enter();
   return group_norm(x, groups_, weight_, bias_, epsilon_);
+}
+
+InstanceNorm::InstanceNorm(int64_t channels, const Options& options) : channels_(channels), epsilon_(options.epsilon) {
+  if (!options.affine) return;
+  weight_ = add_parameter("weight", Role::kNormScale, ones({channels})).value;
+  bias_ = add_parameter("bias", Role::kBias, zeros({channels})).value;
+}
+
+Tensor InstanceNorm::operator()(const Tensor& x) const {
+  const auto label = enter();
+  if (x.rank() < 3 || x.size(-1) != channels_) {
+    throw InvalidArgument(fmt::format("InstanceNorm: got shape {}, expected [N, ..., {}] with at least three axes",
+                                      to_string(x.shape()), channels_));
+  }
+  return group_norm(x, channels_, weight_, bias_, epsilon_);
 }
 
 Embedding::Embedding(int64_t count, int64_t width, std::optional<int64_t> padding_index)

@@ -12,6 +12,7 @@
 #include "berth/host/error.h"
 #include "berth/kernels/options.h"
 #include "core/autograd/autograd.h"
+#include "train/data/source.h"
 
 namespace berth {
 namespace {
@@ -233,6 +234,9 @@ Random& weight_random() {
   return random;
 }
 
-void seed_weights(uint64_t seed) { weight_random() = Random(seed, kWeightStream); }
+void seed_weights(uint64_t seed) {
+  weight_random() = Random(seed, kWeightStream);
+  PipelineSource::forget_destroyed();
+}
 
 }  // namespace berth

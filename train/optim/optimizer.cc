@@ -9,23 +9,19 @@
 #include "berth/core/ops/creation.h"
 #include "berth/core/ops/elementwise.h"
 #include "berth/core/ops/layout.h"
+#include "berth/core/ops/precision.h"
 #include "berth/placement/scope.h"
 #include "berth/train/data_parallel.h"
 #include "core/ops/muon.h"
+#include "core/tensor/relocation.h"
 #include "core/tensor/tensor_impl.h"
 #include "host/divide_up.h"
+#include "train/optim/settings.h"
 
 namespace berth::optim {
 namespace {
 
 constexpr Role kTrained[] = {Role::kWeight, Role::kNormScale, Role::kBias};
-
-float checked(std::string_view name, double value, double below = INFINITY) {
-  if (!(value >= 0 && value < below)) {
-    throw InvalidArgument(fmt::format("optimizer: {} is {}, expected at least 0 and below {}", name, value, below));
-  }
-  return static_cast<float>(value);
-}
 
 size_t group_of(Role role) {
   if (role > Role::kBias) throw InvalidArgument("optimizer: statistics and constants have no learning rate");
@@ -67,10 +63,30 @@ const Device& only_device(const std::vector<Parameter>& parameters) {
   return first.value.device();
 }
 
+void require_movable_gradients(const std::vector<Parameter>& parameters) {
+  for (const Parameter& parameter : parameters) {
+    const Tensor gradient = parameter.value.requires_grad() ? parameter.value.grad() : Tensor();
+    if (!gradient.defined() || !gradient.impl().storage->is_address_taken()) continue;
+    throw InvalidArgument(
+        fmt::format("optimizer: it has to move the gradient of {}, but other code has an address in that memory. Make "
+                    "the optimizer before taking a gradient's address, or read gradients with to_vector()",
+                    parameter.name));
+  }
+}
+
+// Writes what an update function left in `result` to its place in a flat buffer.
+void keep(const Tensor& result, const Tensor& place, const std::string& name) {
+  if (!result.defined() || result.shape() != place.shape()) {
+    throw InvalidArgument(fmt::format("step: for {}, the update function gave {}, expected shape {}", name,
+                                      result.defined() ? to_string(result) : "an undefined tensor", place.shape()));
+  }
+  if (&result.impl() != &place.impl()) place.copy_from(result);
+}
+
 }  // namespace
 
 Optimizer::Optimizer(const std::vector<Parameter>& parameters, UpdateRule rule, const GroupSettings& group,
-                     UpdateSettings settings, const StepOptions& step)
+                     UpdateSettings settings, const StepOptions& step, const std::vector<ParameterGroup>& groups)
     : rule_(rule), settings_(settings) {
   for (const Role role : kTrained) {
     settings_.groups[group_of(role)] = {group.lr, group.momentum, role == Role::kWeight ? group.weight_decay : 0};
@@ -80,6 +96,8 @@ Optimizer::Optimizer(const std::vector<Parameter>& parameters, UpdateRule rule, 
   settings_.ema_ramp = checked("ema_ramp", step.ema_ramp);
   settings_.adapt_loss_scale = step.loss_scaling;
   const DeviceScope on(only_device(parameters));
+  for (const ParameterGroup& each : groups) require_paths("a group", each.paths, parameters);
+  require_movable_gradients(parameters);
 
   for (const Parameter& parameter : parameters) entries_.push_back({parameter});
   std::map<const TensorImpl*, const Entry*> placed;  // A tensor that is listed twice gets one place.
@@ -115,8 +133,9 @@ Optimizer::Optimizer(const std::vector<Parameter>& parameters, UpdateRule rule, 
   parameters_.values = flat_zeros(rows, MemoryUse::kParameters);
   gradient_memory_ = flat_zeros(rows + divide_up(count, int64_t{kFlatRow}), MemoryUse::kGradients);
   parameters_.gradients = slice(gradient_memory_, 0, 0, rows);
-  parameters_.first_moments = flat_zeros(rows, MemoryUse::kOptimizer);
-  if (is_adam(rule)) parameters_.second_moments = flat_zeros(rows, MemoryUse::kOptimizer);
+  if (rule != UpdateRule::kCustom) parameters_.first_moments = flat_zeros(rows, MemoryUse::kOptimizer);
+  if (is_adam(rule) || rule == UpdateRule::kRmsProp)
+    parameters_.second_moments = flat_zeros(rows, MemoryUse::kOptimizer);
   if (averages) parameters_.average = flat_zeros(rows, MemoryUse::kOptimizer);
   parameters_.owners = from_bytes(std::as_bytes(std::span(owners)), {rows}, DType::kInt32);
   parameters_.reached = view(gradient_memory_, {count}, {1}, rows * kFlatRow);
@@ -126,17 +145,10 @@ Optimizer::Optimizer(const std::vector<Parameter>& parameters, UpdateRule rule, 
   statistics_.backups.fill(kNoBackup);
   settings_on_device_ = make_update_settings();
   state_ = make_update_state({.loss_scale = step.loss_scaling ? 65536.0F : 1.0F});
+  set_groups(groups, group.weight_decay);
 
-  for (const auto& [parameter, row, number] : entries_) {
-    const Tensor& value = parameter.value;
-    if (row < 0 || placed.at(&value.impl()) == nullptr) continue;
-    placed.at(&value.impl()) = nullptr;
-    if (parameter.role == Role::kStatistic) {
-      value.relocate(part(statistics_.values, row, value));
-      if (parameter.backup.defined()) parameter.backup.relocate(part(statistics_.backups, row, value));
-    } else {
-      value.relocate(part(parameters_.values, row, value), part(parameters_.gradients, row, value));
-    }
+  for (const Entry& entry : entries_) {
+    if (entry.first_row >= 0 && placed.at(&entry.parameter.value.impl()) == &entry) move_into_flat_buffers(entry);
   }
   gradient_memory_.impl().storage->written_parts() = std::make_unique<WrittenParts>(std::move(gradients));
   if (averages) {
@@ -145,34 +157,125 @@ Optimizer::Optimizer(const std::vector<Parameter>& parameters, UpdateRule rule, 
   }
 }
 
-void Optimizer::add_muon(const MuSgdOptions& options) {
-  const DeviceScope on(state_.device());
+void Optimizer::move_into_flat_buffers(const Entry& entry) {
+  const auto& [parameter, row, number] = entry;
+  const Tensor& value = parameter.value;
+  const bool is_statistic = parameter.role == Role::kStatistic;
+  const Tensor place = part(is_statistic ? statistics_.values : parameters_.values, row, value);
+  const Op op("optimizer", value.device());
+  if (const Storage& storage = *value.impl().storage; storage.is_address_taken() && !storage.is_borrowed()) {
+    op.require(std::ranges::none_of(mirrored_, [&](const auto& other) { return overlap(other.first, value); }),
+               "{} shares its memory with another parameter", parameter.name);
+    place.copy_from(mirrored_.emplace_back(value.detach(), place).first);
+  } else {
+    value.relocate(place);
+  }
+  if (!is_statistic) {
+    move_gradient(op, value, part(parameters_.gradients, row, value));
+  } else if (parameter.backup.defined()) {
+    parameter.backup.relocate(part(statistics_.backups, row, value));
+  }
+}
+
+void Optimizer::read_mirrored() const {
+  for (const auto& [own, place] : mirrored_) place.copy_from(own);
+}
+
+void Optimizer::write_mirrored() const {
+  for (const auto& [own, place] : mirrored_) own.copy_from(place);
+}
+
+void Optimizer::set_groups(const std::vector<ParameterGroup>& groups, float weight_decay) {
+  if (groups.empty()) return;
+  std::map<std::string, size_t> group_by_path;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (groups[i].paths.empty()) throw InvalidArgument(fmt::format("optimizer: group {} has no paths", i));
+    for (const std::string& path : groups[i].paths) {
+      if (group_by_path.try_emplace(path, i).first->second == i) continue;
+      throw InvalidArgument(fmt::format("optimizer: two groups have the path \"{}\"", path));
+    }
+  }
   const int64_t count = parameters_.reached.numel();
+  std::vector<float> factors(count, 1);
+  std::vector<float> decays(count, -1);
+  std::vector<bool> is_grouped(count);  // A tensor that is listed twice joins the first group that has it.
+  group_members_.resize(groups.size());
+  for (const Entry& entry : entries_) {
+    // In reverse order, a path comes before the shorter ones that it starts with.
+    const auto found = std::find_if(group_by_path.rbegin(), group_by_path.rend(),
+                                    [&](const auto& each) { return is_under(entry.parameter, each.first); });
+    if (entry.number < 0 || found == group_by_path.rend() || is_grouped[entry.number]) continue;
+    const ParameterGroup& group = groups[found->second];
+    const float decay = checked("a group's weight_decay", group.weight_decay.value_or(weight_decay));
+    factors[entry.number] = checked("lr_factor", group.lr_factor);
+    decays[entry.number] = entry.parameter.role == Role::kWeight || group.decays_biases_and_norms ? decay : 0;
+    is_grouped[entry.number] = true;
+    group_members_[found->second].push_back(entry.number);
+  }
+  parameters_.lr_factors = constant(factors, {count});
+  parameters_.weight_decays = constant(decays, {count});
+}
+
+void Optimizer::add_muon(const std::function<std::optional<double>(const Parameter&)>& scale) {
+  const DeviceScope on(state_.device());
   std::map<int64_t, MuonPlan::Weight> matrices;  // By number, as a tensor may be listed twice.
   for (const auto& [parameter, row, number] : entries_) {
-    const Shape shape = parameter.as_stored(parameter.value).shape();
-    if (number < 0 || parameter.role != Role::kWeight || (shape.rank() != 2 && shape.rank() != 4) || shape.numel() == 0)
-      continue;
-    const double aspect = std::max(static_cast<double>(shape[-2]) / static_cast<double>(shape[-1]), 1.0);
-    const int64_t rows = parameter.value.size(0);
-    matrices[number] = {number, row, rows, shape.numel() / rows,
-                        checked("muon_scale", options.muon_scale * std::sqrt(aspect))};
-  }
-  std::vector<float> factors(count, 1);
-  for (const auto& [path, factor] : options.lr_factors) {
-    bool is_known = false;
-    for (const Entry& entry : entries_) {
-      if (entry.parameter.name != path && !entry.parameter.name.starts_with(path + ".")) continue;
-      is_known = true;
-      if (entry.number >= 0) factors[entry.number] = checked("a factor of lr_factors", factor);
+    const Tensor& value = parameter.value;
+    if (number < 0 || parameter.role != Role::kWeight || value.numel() == 0) continue;
+    if (const std::optional<double> factor = scale(parameter)) {
+      matrices[number] = {number, row, value.size(0), value.numel() / value.size(0), static_cast<float>(*factor)};
     }
-    if (!is_known)
-      throw InvalidArgument(fmt::format("optimizer: lr_factors has the path {}, and no parameter is there", path));
   }
   const auto weights = std::views::values(matrices);
-  parameters_.muon = std::make_shared<MuonPlan>(std::vector(weights.begin(), weights.end()), count);
-  parameters_.lr_factors = constant(factors, {count});
+  parameters_.muon = std::make_shared<MuonPlan>(std::vector(weights.begin(), weights.end()), parameters_.steps.numel());
+  if (parameters_.second_moments.defined()) return;
   parameters_.second_moments = flat_zeros(parameters_.values.size(0), MemoryUse::kOptimizer);
+}
+
+void Optimizer::add_state(const std::vector<std::string>& names) {
+  const DeviceScope on(state_.device());
+  for (const std::string& name : names) {
+    if (name.find('/') != std::string::npos || std::ranges::count(names, name) > 1) {
+      throw InvalidArgument(
+          fmt::format("optimizer: got the state \"{}\", expected different names with no slash", name));
+    }
+    state_names_.push_back(name);
+    parameters_.more_state.push_back(flat_zeros(parameters_.values.size(0), MemoryUse::kOptimizer));
+  }
+}
+
+void Optimizer::run_custom(const CustomUpdate& flat) const {
+  const DeviceScope on(state_.device());
+  const NoGradScope no_grad;
+  const MixedPrecisionScope whatever_the_step_uses(DType::kFloat32);
+  std::vector<bool> is_done(parameters_.steps.numel());
+  for (const Entry& entry : entries_) {
+    const Parameter& parameter = entry.parameter;
+    if (entry.number < 0 || parameter.value.numel() == 0 || is_done[entry.number]) continue;
+    is_done[entry.number] = true;
+    // Internal, so that no write has to go through the views of all other parameters.
+    const auto own = [&](const Tensor& all) { return part(internal_view(all), entry.first_row, parameter.value); };
+    const auto scalar = [&](int index) {
+      return view(internal_view(flat.scalars), {}, {}, entry.number * flat.scalars.size(1) + index);
+    };
+    ParameterUpdate places{parameter, own(flat.values), own(flat.gradients), {},
+                           scalar(0), scalar(1),        scalar(2),           scalar(3)};
+    for (const Tensor& all : flat.state) places.state.push_back(own(all));
+    ParameterUpdate update = places;
+    (*custom_)(update);
+
+    // The value is the last entry. A result may be a view of another one's place, which is about to be overwritten.
+    update.state.resize(places.state.size());
+    update.state.push_back(update.value);
+    places.state.push_back(places.value);
+    for (size_t i = 0; i < update.state.size(); ++i) {
+      Tensor& result = update.state[i];
+      if (!result.defined() || &result.impl() == &places.state[i].impl()) continue;
+      if (std::ranges::any_of(places.state, [&](const Tensor& place) { return overlap(place, result); }))
+        result = result * 1;
+    }
+    for (size_t i = 0; i < update.state.size(); ++i) keep(update.state[i], places.state[i], parameter.name);
+  }
 }
 
 std::vector<bool>& Optimizer::written_gradients() const {
@@ -202,7 +305,9 @@ void Optimizer::accumulate() const {
 
 void Optimizer::discard() const {
   zero_grad();
+  read_mirrored();
   restore_statistics(statistics_);
+  write_mirrored();
 }
 
 void Optimizer::require_own_parameters() const {
@@ -214,8 +319,15 @@ void Optimizer::require_own_parameters() const {
           "step: {} was unfrozen, but required no gradient when this optimizer was made; make a new optimizer",
           parameter.name));
     }
-    if (row < 0 || lies_at(value, parameter.role == Role::kStatistic ? statistics_.values : parameters_.values, row))
-      continue;
+    if (row < 0) continue;
+    const bool is_statistic = parameter.role == Role::kStatistic;
+    // One that no optimizer may move belongs to the one that has its gradient or its backup.
+    const bool is_own = !value.impl().storage->is_address_taken()
+                            ? lies_at(value, is_statistic ? statistics_.values : parameters_.values, row)
+                        : is_statistic
+                            ? !parameter.backup.defined() || lies_at(parameter.backup, statistics_.backups, row)
+                            : lies_at(value.grad(), parameters_.gradients, row);
+    if (is_own) continue;
     throw InvalidArgument(
         fmt::format("step: {} was given to another optimizer after this one was made, or shares its memory with "
                     "another parameter; give each tensor to one optimizer",
@@ -235,7 +347,11 @@ void Optimizer::step() const {
   if (parallel_ != nullptr) parallel_->end_batch(/*updates=*/true);
   mark_reached();
   write_update_settings(settings_on_device_, settings_);
-  apply_update(rule_, settings_on_device_, parameters_, statistics_, state_);
+  std::function<void(const CustomUpdate&)> custom;
+  if (custom_) custom = [this](const CustomUpdate& flat) { run_custom(flat); };
+  read_mirrored();
+  apply_update(rule_, settings_on_device_, parameters_, statistics_, state_, custom);
+  write_mirrored();
 }
 
 void Optimizer::set_lr(double lr) {
@@ -245,6 +361,15 @@ void Optimizer::set_lr(double lr) {
 void Optimizer::set_lr(Role role, double lr) { settings_.groups[group_of(role)].lr = checked("lr", lr); }
 
 double Optimizer::lr(Role role) const { return settings_.groups[group_of(role)].lr; }
+
+void Optimizer::set_lr_factor(size_t group, double factor) const {
+  if (group >= group_members_.size()) {
+    throw InvalidArgument(
+        fmt::format("set_lr_factor: got group {}, and the optimizer has {}", group, group_members_.size()));
+  }
+  checked("lr_factor", factor);
+  for (const int64_t number : group_members_[group]) select(parameters_.lr_factors, 0, number).fill(factor);
+}
 
 void Optimizer::set_momentum(double momentum) {
   for (GroupSettings& group : settings_.groups) group.momentum = checked("momentum", momentum, 1);
@@ -263,12 +388,14 @@ void Optimizer::swap_average() const {
   const Tensor steps = internal_view(slice(state_, 0, kSteps, kSteps + 1));
   steps.impl().dtype = DType::kInt32;
   const Tensor has_started = steps > 0;
+  read_mirrored();
   const Tensor averages[] = {where(has_started, parameters_.average, parameters_.values),
                              where(has_started, statistics_.average, statistics_.values)};
   parameters_.average.copy_from(parameters_.values);
   statistics_.average.copy_from(statistics_.values);
   parameters_.values.copy_from(averages[0]);
   statistics_.values.copy_from(averages[1]);
+  write_mirrored();
   usage_->is_swapped = !usage_->is_swapped;
 }
 
@@ -285,7 +412,7 @@ StateDict Optimizer::state_dict() const {
                       "that their state can be told apart",
                       parameter.name));
     }
-    const auto add = [&](const char* kind, const Tensor& flat) {
+    const auto add = [&](const std::string& kind, const Tensor& flat) {
       if (!flat.defined()) return;
       state[kind + parameter.name] = parameter.as_stored(part(flat, entry.first_row, parameter.value));
     };
@@ -297,33 +424,12 @@ StateDict Optimizer::state_dict() const {
     add("gradient/", parameters_.gradients);
     add("first_moment/", parameters_.first_moments);
     add("second_moment/", parameters_.second_moments);
+    for (size_t i = 0; i < state_names_.size(); ++i) add("state/" + state_names_[i] + "/", parameters_.more_state[i]);
     state["reached/" + parameter.name] = select(parameters_.reached, 0, entry.number);
-    if (is_adam(rule_)) state["steps/" + parameter.name] = select(parameters_.steps, 0, entry.number);
+    if (is_adam(rule_) || custom_) state["steps/" + parameter.name] = select(parameters_.steps, 0, entry.number);
+    if (!group_members_.empty()) state["lr_factor/" + parameter.name] = select(parameters_.lr_factors, 0, entry.number);
   }
   return state;
 }
-
-Sgd::Sgd(const std::vector<Parameter>& parameters, const SgdOptions& options)
-    : Optimizer(parameters, options.nesterov ? UpdateRule::kNesterov : UpdateRule::kSgd,
-                {checked("lr", options.lr), checked("momentum", options.momentum, 1),
-                 checked("weight_decay", options.weight_decay)},
-                {}, options.step) {}
-
-MuSgd::MuSgd(const std::vector<Parameter>& parameters, const MuSgdOptions& options)
-    : Optimizer(parameters, UpdateRule::kNesterov,
-                {checked("lr", options.lr), checked("momentum", options.momentum, 1),
-                 checked("weight_decay", options.weight_decay)},
-                {}, options.step) {
-  add_muon(options);
-}
-
-AdamW::AdamW(const std::vector<Parameter>& parameters, const AdamWOptions& options)
-    : Optimizer(parameters, options.decoupled_weight_decay ? UpdateRule::kAdamW : UpdateRule::kAdam,
-                {checked("lr", options.lr), checked("beta1", options.beta1, 1),
-                 checked("weight_decay", options.weight_decay)},
-                // Without an epsilon, a gradient of zero would give 0 / 0.
-                {.beta2 = checked("beta2", options.beta2, 1),
-                 .epsilon = std::max(checked("epsilon", options.epsilon), 1e-30F)},
-                options.step) {}
 
 }  // namespace berth::optim

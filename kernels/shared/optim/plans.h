@@ -18,9 +18,12 @@ struct StepPlan {
 // What a step does with one parameter. Adam corrects its bias by the steps that this parameter has taken.
 struct ParameterPlan {
   bool moves = false;
+  bool is_orthogonalized = false;
+  float steps = 0;  // With this one.
   float first_correction[kMaxParameterGroups] = {};
   float second_correction = 0;
   float lr_factor = 1;
+  float weight_decay = -1;  // In place of its group's, unless negative.
 };
 
 }  // namespace berth::kernels

@@ -419,7 +419,7 @@ const std::vector<Row>& table() {
     std::vector<Row> all;
     for (const auto family : {array_rows, layer_rows, creation_rows, elementwise_rows, layout_rows, reduction_rows,
                               matmul_rows, compose_rows, convolution_rows, batch_norm_rows, spatial_rows, block_rows,
-                              update_rows, vision_rows, multibox_rows, nms_rows}) {
+                              update_rows, recurrence_rows, vision_rows, multibox_rows, nms_rows}) {
       for (Row& row : family()) all.push_back(std::move(row));
     }
     return all;

@@ -82,6 +82,7 @@ std::vector<Row> array_rows();
 std::vector<Row> compose_rows();
 std::vector<Row> convolution_rows();
 std::vector<Row> layer_rows();
+std::vector<Row> recurrence_rows();
 std::vector<Row> update_rows();
 std::vector<Row> vision_rows();
 std::vector<Row> multibox_rows();

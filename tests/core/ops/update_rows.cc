@@ -55,13 +55,18 @@ Array two_steps(const Point& x, UpdateRule rule, const UpdateSettings& settings)
     const double clip = settings.max_gradient_norm > 0 ? std::min(1.0, settings.max_gradient_norm / norm) : 1;
     for (int64_t i = 0; i < values.size(); ++i) {
       const GroupSettings& group = settings.groups[i < kFirstGroupRows * kFlatRow ? 0 : 1];
-      const double decay = rule == UpdateRule::kAdam ? 0 : group.weight_decay * values[i];
+      const double decay =
+          rule == UpdateRule::kAdam || rule == UpdateRule::kRmsProp ? 0 : group.weight_decay * values[i];
       const double gradient = x[input][i] / kLossScale * clip + (group.weight_decay * values[i] - decay);
       if (is_adam(rule)) {
         first[i] = std::lerp(gradient, first[i], group.momentum);
         second[i] = std::lerp(gradient * gradient, second[i], settings.beta2);
         const double deviation = std::sqrt(second[i] / (1 - std::pow(settings.beta2, steps))) + settings.epsilon;
         values[i] -= group.lr * (decay + first[i] / (1 - std::pow(group.momentum, steps)) / deviation);
+      } else if (rule == UpdateRule::kRmsProp) {
+        second[i] = std::lerp(gradient * gradient, second[i], settings.beta2);
+        first[i] = group.momentum * first[i] + gradient / (std::sqrt(second[i]) + settings.epsilon);
+        values[i] -= group.lr * first[i];
       } else {
         first[i] = group.momentum * first[i] + gradient + decay;
         values[i] -= group.lr * (rule == UpdateRule::kSgd ? first[i] : gradient + decay + group.momentum * first[i]);
@@ -104,6 +109,7 @@ std::vector<Row> update_rows() {
           update("adamw", UpdateRule::kAdamW, 5, 100),
           update("adamw, large and clipped", UpdateRule::kAdamW, 600, 10),
           update("adam", UpdateRule::kAdam, 5, 100),
+          update("rmsprop", UpdateRule::kRmsProp, 5, 100),
           update("skips an infinite gradient", UpdateRule::kAdamW, 3, 1, true)};
 }
 

@@ -1,4 +1,5 @@
 // The folder of fit(): killing, stopping and resuming a run.
+#include "berth/core/ops/layout.h"
 #include "berth/core/ops/reduction.h"
 #include "berth/train/checkpoint.h"
 #include "berth/train/loop.h"
@@ -125,6 +126,69 @@ TEST_F(FitFolder, RefusesToReplaceOrMisreadARun) {
   experiment.options.resume = false;
   EXPECT_ERROR(FileError, experiment.run(), "holds a run already", ".resume = true");
   EXPECT_TRUE(contents_of(last(run_)) == saved);
+}
+
+// Trains a line on `data` for that many epochs, or stops after that many batches.
+std::vector<Logs> fit_line(const LabelledBatches& data, FitOptions options, int batches = INT32_MAX) {
+  seed_weights(0);
+  nn::Linear model(1, 1);
+  optim::Sgd optimizer(model.parameters(), {.lr = 0.125});
+  options.loss = [](const Tensor& a, const Tensor& b) { return (a - b) * (a - b); };
+  options.progress = false;
+  options.resume = true;
+  options.should_stop = [&batches] { return batches-- <= 0; };
+  return fit(model, optimizer, data, options);
+}
+
+auto line_samples(int64_t count, float one_target = 0) {
+  std::vector<float> targets(count, 1);
+  targets[count / 2 + 1] = one_target;
+  return from_tensors(ones({count, 1}), constant(targets, {count, 1}));
+}
+
+TEST_F(FitFolder, RefusesToResumeOnOtherData) {
+  const DeviceScope on("cpu");
+  FitOptions options{.epochs = 2, .folder = run_};
+  const auto batches = [](const auto& samples, uint64_t split = 0) {
+    return samples.split(0.5, split).first.shuffle().batch(8);
+  };
+  const auto widen = [](int64_t width) {
+    return [width](const Tensor& x, const Tensor& y) { return std::tuple(x, broadcast_to(y, {width})); };
+  };
+  const auto samples = line_samples(64).map(widen(1));
+  fit_line(batches(samples), options, 2);
+  const std::string saved = contents_of(last(run_));
+  EXPECT_ERROR(FileError, fit_line(batches(line_samples(63)), options), "last.safetensors", "had 64 samples",
+               "now has 63");
+  EXPECT_ERROR(FileError, fit_line(batches(line_samples(64, 2)), options), "training data", "other samples");
+  EXPECT_ERROR(FileError, fit_line(batches(samples, 1), options), "split in another way");
+  EXPECT_ERROR(FileError, fit_line(batches(line_samples(64).map(widen(2))), options), "[8, 1]", "[8, 2]");
+  EXPECT_ERROR(FileError, fit_line(samples.split(0.5).first.shuffle(64, 1).batch(8), options), "inside an epoch");
+  EXPECT_TRUE(contents_of(last(run_)) == saved);
+
+  options.validation = line_samples(4).batch(4);
+  EXPECT_EQ(fit_line(batches(samples), options).size(), 2);
+  options.epochs = 3;
+  EXPECT_EQ(fit_line(samples.split(0.5).first.batch(5), options).size(), 3)
+      << "the batch size may change between epochs";
+  options.validation = line_samples(4, 2).batch(4);
+  EXPECT_ERROR(FileError, fit_line(batches(samples), options), "validation data", "other samples");
+}
+
+TEST_F(FitFolder, APlateauLowersTheRateAlikeAcrossResumes) {
+  const DeviceScope on("cpu");
+  for (const bool has_schedule : {false, true}) {
+    std::vector<double> rates;
+    const Callback stall{.on_batch = [&](FitState& state) { rates.push_back(state.optimizer.lr()); },
+                         .on_epoch = [](FitState& state) { state.logs["score"] = std::min(state.epoch, 1); }};
+    FitOptions options{.epochs = 8,
+                       .callbacks = {stall, reduce_lr_on_plateau({.factor = 0.5, .patience = 1}, {"score", true})},
+                       .capture = true,
+                       .folder = has_schedule ? run_ : unbroken_};
+    if (has_schedule) options.schedule = [](double /*progress*/) { return 0.125; };
+    for (const int batches : {3, 2, 1, 9}) fit_line(line_samples(4).batch(4), options, batches);
+    EXPECT_THAT(rates, ::testing::ElementsAre(0.125, 0.125, 0.125, 0.125, 0.0625, 0.0625, 0.03125, 0.03125));
+  }
 }
 
 TEST_F(FitFolder, ATaskOfOnesOwnResumesToo) {

@@ -42,5 +42,6 @@
 #include "berth/train/onnx.h"
 #include "berth/train/optimizer.h"
 #include "berth/train/pipeline.h"
+#include "berth/train/recurrent.h"
 #include "berth/train/safetensors.h"
 #include "berth/train/tfrecord.h"

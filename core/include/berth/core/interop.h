@@ -48,12 +48,13 @@ requires(std::is_lvalue_reference_v<Matrix> || !requires(Matrix & m) { m.conserv
 enum class Access : bool { kRead, kWrite };
 
 // Waits for the tensor's device, and gives the address there of its first element, for as long as the tensor lives.
-// After kWrite, backward() refuses values that were saved earlier.
+// After kWrite, backward() refuses values that were saved earlier. An optimizer that is made later leaves a parameter
+// at that address, at the cost of two copies in each step, and refuses one whose gradient's address was taken.
 void* address_of(const Tensor& tensor, Access access);
 // The same, but throws InvalidArgument unless the tensor is contiguous, on a CPU and of `dtype`.
 void* host_address_of(const Tensor& tensor, Access access, DType dtype);
 // The same without waiting, for work that is itself ordered behind the device's. It issues the launches that a
-// captured step holds, so call it just before that work.
+// captured step holds, so call it just before that work, and do not keep the address.
 void* queued_address_of(const Tensor& tensor, Access access);
 
 // The elements of a contiguous tensor on a CPU: elements<const float>(x) to read, elements<float>(x) to write.

@@ -15,9 +15,12 @@ inline constexpr int kMaxParameterGroups = 4;
 // What the backup of a running statistic holds until a forward pass moves that statistic: the lowest float.
 inline constexpr float kNoBackup = -0x1.fffffep127F;
 
-enum class UpdateRule : uint8_t { kSgd, kNesterov, kAdamW, kAdam };
+// kMuon is AdamW for the parameters that it does not orthogonalise. kCustom runs a function of the user's.
+enum class UpdateRule : uint8_t { kSgd, kNesterov, kAdamW, kAdam, kRmsProp, kMuon, kCustom };
 
-constexpr bool is_adam(UpdateRule rule) { return rule == UpdateRule::kAdamW || rule == UpdateRule::kAdam; }
+constexpr bool is_adam(UpdateRule rule) {
+  return rule == UpdateRule::kAdamW || rule == UpdateRule::kAdam || rule == UpdateRule::kMuon;
+}
 
 struct GroupSettings {
   float lr = 0;
@@ -27,7 +30,8 @@ struct GroupSettings {
 
 struct UpdateSettings {
   GroupSettings groups[kMaxParameterGroups];
-  float beta2 = 0;
+  float beta1 = 0;  // Of kMuon's AdamW, as the groups' momentum is then Muon's.
+  float beta2 = 0;  // RMSprop's alpha.
   float epsilon = 0;
   float max_gradient_norm = 0;  // Zero clips nothing.
   float ema_decay = 0;

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <any>
+#include <filesystem>
+#include <optional>
 #include <string>
 #include <tuple>
+#include <typeinfo>
 
 #include "berth/core/random.h"
 #include "berth/core/tensor.h"
@@ -12,8 +15,8 @@
 namespace berth {
 
 struct MapOptions {
-  int workers = 0;    // The least number of threads that run the pipeline.
-  uint64_t seed = 0;  // Of the function's Random.
+  int workers = 0;               // The least number of threads that run the pipeline.
+  std::optional<uint64_t> seed;  // Of the function's Random.
 };
 
 enum class LastBatch : bool { kKeep, kDrop };
@@ -24,12 +27,23 @@ class AnyPipeline {
   using Transform = std::function<std::any(std::any&, Random&)>;
   using Collate = std::any (*)(std::vector<std::any>&);
 
-  AnyPipeline(int64_t count, std::function<std::any(int64_t)> make, std::function<std::string(int64_t)> name);
+  // What is known of the data without running a stage.
+  struct Description {
+    int64_t samples = 0;       // Of the source.
+    uint64_t fingerprint = 0;  // Of all the source's items. Zero if it has no hash function.
+    std::string splits;        // The stages that divide the samples at random.
+    std::string stages;        // All that decide the items and their order.
+  };
+
+  // `kind` is the type of the user's function that `make` calls.
+  AnyPipeline(const std::type_info& kind, int64_t count, std::function<std::any(int64_t)> make,
+              std::function<std::string(int64_t)> name, std::function<uint64_t(int64_t)> hash);
 
   int64_t size() const;
+  Description describe() const;
 
   AnyPipeline map(Transform transform, const MapOptions& options) const;
-  AnyPipeline shuffle(int64_t buffer, uint64_t seed) const;
+  AnyPipeline shuffle(int64_t buffer, std::optional<uint64_t> seed) const;
   AnyPipeline batch(int64_t size, LastBatch last, Collate collate) const;
   AnyPipeline shard(int64_t shards, int64_t index) const;
   AnyPipeline take(int64_t count) const;
@@ -66,6 +80,11 @@ inline constexpr bool kHasParts<std::tuple<T...>> = true;
 template <class A, class B>
 inline constexpr bool kHasParts<std::pair<A, B>> = true;
 
+template <class T>
+inline constexpr bool kIsVector = false;
+template <class T>
+inline constexpr bool kIsVector<std::vector<T>> = true;
+
 // The batch of field(item) for each of the items, which it moves from.
 template <class Field>
 auto collate(std::vector<std::any>& items, const Field& field) {
@@ -93,6 +112,29 @@ auto collate(std::vector<std::any>& items, const Field& field) {
 template <class T>
 void deliver(T& item) {
   if constexpr (kHasParts<T>) std::apply([](auto&... parts) { (collation::deliver(parts), ...); }, item);
+}
+
+// Take bytes, or a tensor's dtype, shape and elements, into a hash that is the same in every process.
+uint64_t hash_bytes(std::span<const std::byte> bytes, uint64_t so_far);
+uint64_t hash_tensor(const Tensor& tensor, uint64_t so_far);
+
+// Covers numbers, text, paths and tensors, and vectors, tuples and pairs of them. Other types leave the hash as it is.
+template <class T>
+uint64_t hash_item(const T& item, uint64_t so_far = 0) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    return hash_tensor(item, so_far);
+  } else if constexpr (std::is_arithmetic_v<T> && sizeof(T) <= sizeof(double)) {
+    return hash_bytes(std::as_bytes(std::span(&item, 1)), so_far);
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    return hash_bytes(std::as_bytes(std::span(item)), so_far);
+  } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
+    return hash_item(item.filename().string(), so_far);  // A data set may move to another folder.
+  } else if constexpr (kHasParts<T>) {
+    std::apply([&](const auto&... parts) { ((so_far = hash_item(parts, so_far)), ...); }, item);
+  } else if constexpr (kIsVector<T>) {
+    for (const auto& part : item) so_far = hash_item(part, so_far);
+  }
+  return so_far;
 }
 
 template <class Function, class Item>

@@ -40,6 +40,7 @@ struct FitState {
   std::vector<Logs> history;       // Of the epochs before this one, also those before a resume from the folder.
   std::filesystem::path folder;    // Empty if the run has none.
   std::function<Logs()> validate;  // Collective. Gives "val_loss" and so on for the model as it is now.
+  std::function<double(double progress)> schedule;  // The options' at first. A callback may replace it.
 };
 
 // Each may be empty. They run on the caller's thread, and what they throw leaves fit().
@@ -62,6 +63,9 @@ Callback early_stopping(int patience, const Monitor& monitor = {});
 // Writes the model's state to a safetensors file after each epoch that is the best so far, on rank 0. The file
 // records its score, and a resumed run replaces it only with a better one.
 Callback save_best(const std::filesystem::path& path, const Monitor& monitor = {});
+// Lowers the learning rate, or what the schedule gives, when the monitored entry stops improving. A run that is resumed
+// from its folder goes on counting, and any other starts anew.
+Callback reduce_lr_on_plateau(const optim::PlateauOptions& options = {}, const Monitor& monitor = {});
 
 struct FitOptions {
   int epochs = 1;
@@ -81,7 +85,7 @@ struct FitOptions {
   // SIGTERM, SIGHUP and SIGUSR1 save a checkpoint before they end the process, unless the program handles them itself.
   std::filesystem::path folder;
   // Goes on from the folder's checkpoint if it has one, exactly as if the run had never stopped. Without this, such a
-  // folder is a FileError.
+  // folder is a FileError. So is a run whose data has changed in its size, its fingerprint or its batches' shape.
   bool resume = false;
   std::optional<Monitor> monitor;  // Chooses the folder's best weights. By default "val_loss", or else "loss".
   double save_minutes = 5;         // Saves within an epoch once the last checkpoint is this old.

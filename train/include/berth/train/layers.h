@@ -25,6 +25,29 @@ class Linear : public Module {
   Tensor bias_;
 };
 
+struct Conv1dOptions {
+  int stride = 1;
+  int padding = 0;
+  int dilation = 1;
+  int groups = 1;
+};
+
+class Conv1d : public Module {
+ public:
+  Conv1d(int64_t in_channels, int64_t out_channels, int kernel, const Conv1dOptions& options = {},
+         Bias bias = Bias::kYes);
+
+  // Sequences are [N, length, channels].
+  Tensor operator()(const Tensor& x) const;
+  const Tensor& weight() const { return weight_; }
+  const Tensor& bias() const { return bias_; }
+
+ private:
+  Conv2dOptions options_;
+  Tensor weight_;
+  Tensor bias_;
+};
+
 class Conv2d : public Module {
  public:
   Conv2d(int64_t in_channels, int64_t out_channels, Size2 kernel, const Conv2dOptions& options = {},
@@ -32,6 +55,7 @@ class Conv2d : public Module {
 
   // Images are NHWC.
   Tensor operator()(const Tensor& x) const;
+  const Tensor& weight() const { return weight_; }
   const Tensor& bias() const { return bias_; }
 
  private:
@@ -46,6 +70,8 @@ class ConvTranspose2d : public Module {
                   Size2 output_padding = 0, Bias bias = Bias::kYes);
 
   Tensor operator()(const Tensor& x) const;
+  const Tensor& weight() const { return weight_; }
+  const Tensor& bias() const { return bias_; }
 
  private:
   Conv2dOptions options_;
@@ -106,6 +132,26 @@ class GroupNorm : public Module {
   Tensor bias_;
 };
 
+// Normalises each channel of each sample of x[N, ..., channels] alone, in training and in evaluation.
+class InstanceNorm : public Module {
+ public:
+  struct Options {
+    bool affine = false;  // Learns a scale and a bias for each channel.
+    float epsilon = 1e-5F;
+  };
+
+  explicit InstanceNorm(int64_t channels) : InstanceNorm(channels, Options()) {}
+  InstanceNorm(int64_t channels, const Options& options);
+
+  Tensor operator()(const Tensor& x) const;
+
+ private:
+  int64_t channels_;
+  float epsilon_;
+  Tensor weight_;
+  Tensor bias_;
+};
+
 class Embedding : public Module {
  public:
   // The row `padding_index` starts as zeros, and gets no gradient.
@@ -137,3 +183,27 @@ class Dropout : public Module {
 };
 
 }  // namespace berth::nn
+
+// Initialisers, with PyTorch's names and defaults. Each overwrites a parameter's value, or a view of it, with numbers
+// from weight_random(). Weights have Berth's layout, [outputs, ..., inputs], and not that of state_dict().
+namespace berth::nn::init {
+
+inline constexpr float kReluGain = 1.41421356F;
+
+enum class Fan : bool { kIn, kOut };
+
+void constant(const Tensor& x, float value);
+void uniform(const Tensor& x, float low = 0, float high = 1);
+void normal(const Tensor& x, float mean = 0, float deviation = 1);
+// Draws again until the value lies in [low, high], which must hold for at least 1% of the draws.
+void trunc_normal(const Tensor& x, float mean = 0, float deviation = 1, float low = -2, float high = 2);
+
+// The rest take weights with two or more axes.
+void xavier_uniform(const Tensor& x, float gain = 1);
+void xavier_normal(const Tensor& x, float gain = 1);
+void kaiming_uniform(const Tensor& x, Fan fan = Fan::kIn, float gain = kReluGain);
+void kaiming_normal(const Tensor& x, Fan fan = Fan::kIn, float gain = kReluGain);
+// Seen as a matrix with a row for each output, it gets orthonormal rows, or columns if those are fewer, times `gain`.
+void orthogonal(const Tensor& x, float gain = 1);
+
+}  // namespace berth::nn::init

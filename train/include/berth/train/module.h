@@ -116,6 +116,7 @@ class Module {
 
 // The numbers from which this thread's new layers draw their weights. They start from seed 0.
 Random& weight_random();
+// Starts an experiment: this thread's new pipelines also start at epoch 0 again.
 void seed_weights(uint64_t seed);
 
 }  // namespace berth

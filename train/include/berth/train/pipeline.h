@@ -16,19 +16,25 @@ namespace berth {
 // Stages run with the CPU as their device and record no gradients. The tensors in an item, also those in a tuple or
 // pair, reach the loop on the loop's current device. They may share memory with the source or a cache.
 //
-// Each loop is the next epoch of this chain of stages over its source, also if the chain was written out anew. A
-// new source starts at epoch 0, so make it once. The items depend on the seeds and that number alone, and never on the
-// threads.
+// Each loop is the next epoch of this chain of stages over its source, also if the chain was written out anew. The
+// items depend on the seeds and that number alone, and never on the threads.
+//
+// A source that is made anew goes on with the epochs of the last one like it that this thread has destroyed since
+// seed_weights(). It starts at epoch 0 only if a shuffle() or map() of the chain is given a seed.
 template <class Item>
 class Pipeline {
  public:
   // Items make(0) to make(count - 1). Errors call them by `name`, or else "sample 0" and so on. `make` may run on
-  // several threads at once.
-  Pipeline(int64_t count, std::function<Item(int64_t)> make, std::function<std::string(int64_t)> name = {})
-      : stages_(
-            count, [make = std::move(make)](int64_t index) { return std::any(make(index)); }, std::move(name)) {}
+  // several threads at once. `hash` gives a number that changes if an item does, so that fit() can refuse to resume on
+  // other data.
+  Pipeline(int64_t count, std::function<Item(int64_t)> make, std::function<std::string(int64_t)> name = {},
+           std::function<uint64_t(int64_t)> hash = {})
+      : stages_{make.target_type(), count, [make = std::move(make)](int64_t index) { return std::any(make(index)); },
+                std::move(name), std::move(hash)} {}
 
   int64_t size() const { return stages_.size(); }
+  // Hashes every item of the source.
+  AnyPipeline::Description describe() const { return stages_.describe(); }
 
   // `function` takes an item or the parts of a tuple and, if it wants one, a Random& that is keyed by the seed, the
   // epoch and the sample. It may run on several threads at once. What it throws reaches the loop, in that item's turn,
@@ -42,7 +48,7 @@ class Pipeline {
   }
 
   // Draws each item from a buffer of the next `buffer` ones. Only their numbers are held, so any size is cheap.
-  Pipeline shuffle(int64_t buffer = INT64_MAX, uint64_t seed = 0) const {
+  Pipeline shuffle(int64_t buffer = INT64_MAX, std::optional<uint64_t> seed = std::nullopt) const {
     return Pipeline(stages_.shuffle(buffer, seed));
   }
 
@@ -134,13 +140,17 @@ auto from_tensors(const Tensor& first, const More&... more) {
       return std::apply([index](const auto&... each) { return std::tuple{each[index]...}; }, rows);
     }
   };
-  return Pipeline<decltype(make(0))>(first.size(0), make);
+  return Pipeline<decltype(make(0))>(first.size(0), make, {},
+                                     [make](int64_t index) { return collation::hash_item(make(index)); });
 }
 
 template <class Item>
 Pipeline<Item> from_items(std::vector<Item> items) {
   const auto shared = std::make_shared<const std::vector<Item>>(std::move(items));
-  return {std::ssize(*shared), [shared](int64_t index) { return (*shared)[index]; }};
+  return {std::ssize(*shared),
+          [shared](int64_t index) { return (*shared)[index]; },
+          {},
+          [shared](int64_t index) { return collation::hash_item((*shared)[index]); }};
 }
 
 struct FileContents {
