@@ -52,7 +52,9 @@ std::optional<std::vector<Setting>> read_settings(const Options& options, const 
     std::string key = word.substr(0, equals);
     std::replace(key.begin(), key.end(), '-', '_');
     const Option* option = options.find(key);
-    if (option == nullptr && !dashed && equals == std::string::npos && !options.positional.empty()) {
+    // A path may hold an equals sign, as in runs/lr=0.01.
+    const bool has_key = equals != std::string::npos && key.find('/') == std::string::npos;
+    if (option == nullptr && !dashed && !has_key && !options.positional.empty()) {
       settings.push_back({options.positional, word});
       continue;
     }
@@ -103,19 +105,25 @@ bool parse_arguments(std::string_view command, std::string_view summary, const O
     print_help(command, summary, options);
     return false;
   }
-  const std::vector<Setting> settings = translate(command, options, *typed);
+  apply_settings(command, options, *typed);
+  return true;
+}
+
+void apply_settings(std::string_view command, const Options& options, const std::vector<Setting>& typed) {
+  const std::vector<Setting> settings = translate(command, options, typed);
   for (auto setting = settings.begin(); setting != settings.end(); ++setting) {
     const Option* option = options.find(setting->key);
     if (option == nullptr) refuse_unknown(setting->key, options);
     // The last one counts.
-    if (std::ranges::find(setting + 1, settings.end(), setting->key, &Setting::key) != settings.end()) continue;
+    if (!option->repeats &&
+        std::ranges::find(setting + 1, settings.end(), setting->key, &Setting::key) != settings.end())
+      continue;
     try {
       option->set(setting->value);
     } catch (const InvalidArgument& error) {
       throw InvalidArgument(fmt::format("{}={}: {}", setting->key, setting->value, error.what()));
     }
   }
-  return true;
 }
 
 const Option* Options::find(std::string_view name) const {

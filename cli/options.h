@@ -46,6 +46,7 @@ struct Option {
   bool is_switch = false;
   std::string bare_value;  // What the key alone means, if it may stand alone.
   std::function<void(const std::string&)> set;
+  bool repeats = false;  // Every value that is given is set, and not only the last.
 };
 
 // The options of one command. Each is bound to a variable, which holds its default and outlives this.
@@ -80,6 +81,9 @@ struct Setting {
 // false if it only printed the help, as was asked. Throws InvalidArgument, with a suggestion for an unknown key.
 bool parse_arguments(std::string_view command, std::string_view summary, const Options& options,
                      const std::vector<std::string>& arguments);
+
+// The same for settings that are already split into keys and values.
+void apply_settings(std::string_view command, const Options& options, const std::vector<Setting>& typed);
 
 // " Did you mean 'epochs'?", or nothing if no name is close.
 std::string suggestion(std::string_view typed, const std::vector<std::string>& names);

@@ -25,8 +25,10 @@ namespace berth::kernels {
 using SharedFamilies =
     TypeList<struct ElementwiseKernels, struct UnaryKernels, struct DropoutKernels, struct IndexingKernels,
              struct ReductionKernels, struct SoftmaxKernels, struct BatchNormKernels, struct NormalizationKernels,
-             struct UpdateKernels, struct RecurrentKernels, struct SpatialKernels, struct ResampleKernels,
-             struct ComposeKernels, struct DetectionKernels, struct MultiboxKernels, struct NmsKernels>;
+             struct UpdateKernels, struct SpatialKernels, struct ResampleKernels, struct ComposeKernels,
+             struct DetectionKernels, struct MultiboxKernels, struct NmsKernels, struct MathKernels,
+             struct IntegerKernels, struct SequenceKernels, struct ScanKernels, struct SortKernels,
+             struct ScatterKernels, struct RearrangeKernels, struct GridSampleKernels, struct RecurrentKernels>;
 // A back end implements these in its own way.
 struct LibraryKernels;
 struct FusedKernels;
