@@ -26,6 +26,17 @@ class Transformer : public berth::Module {
     return head_(norm_(x));
   }
 
+  using Cache = std::vector<berth::nn::KeyValueCache>;  // One for each block. It starts empty.
+
+  // The same for the bytes that follow those which the cache has seen.
+  berth::Tensor operator()(const berth::Tensor& bytes, Cache& cache) const {
+    cache.resize(blocks_.size());
+    const int64_t seen = cache[0].length();
+    berth::Tensor x = tokens_(bytes) + berth::slice(positions_.weight(), 0, seen, seen + bytes.size(1));
+    for (size_t i = 0; i < cache.size(); ++i) x = blocks_[i](x, cache[i]);
+    return head_(norm_(x));
+  }
+
  private:
   using Block = berth::nn::TransformerEncoderLayer;
 

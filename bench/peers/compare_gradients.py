@@ -71,6 +71,7 @@ def sequence_layers(width: int) -> nn.Module:
         {
             "conv": nn.Conv1d(4, 2 * width, 3, stride=2, padding=2, dilation=2, groups=2),
             "norm": nn.InstanceNorm1d(2 * width, affine=True),
+            "rms": nn.RMSNorm(2 * width, 0.01),
             "gru": nn.GRU(2 * width, width, 2, batch_first=True, bidirectional=True),
             "lstm": nn.LSTM(2 * width, width, bias=False, batch_first=True, bidirectional=True),
         }
@@ -82,7 +83,7 @@ def sequence_loss(layers: nn.Module, x: Tensor, lengths: Tensor, hidden: Tensor,
     packed, hidden = layers["gru"](rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False), hidden)
     packed, (last, cell) = layers["lstm"](packed, (hidden[2:], cell))
     y = rnn.pad_packed_sequence(packed, True, total_length=x.shape[1])[0]
-    loss: Tensor = (y * x).sum() + hidden.square().sum() + last.exp().sum() + cell.square().sum()
+    loss: Tensor = (layers["rms"](y) * x).sum() + hidden.square().sum() + last.exp().sum() + cell.square().sum()
     return loss
 
 

@@ -85,6 +85,19 @@ TEST(Models, Gpt) {
       });
 }
 
+TEST(Models, GptThroughItsCache) {
+  expect_pytorchs_gradients(
+      "gpt", [](int64_t width) { return example::Transformer(12, 2 * width, 2, 2, 0); },
+      [](const example::Transformer& model, const StateDict& x) {
+        example::Transformer::Cache cache;
+        std::vector<Tensor> logits;
+        for (const auto& [begin, end] : {std::pair{0, 7}, {7, 8}, {8, 12}}) {
+          logits.push_back(model(slice(x.at("text"), 1, begin, end), cache));
+        }
+        return cross_entropy(concat(logits, 1), slice(x.at("text"), 1, 1, 13));
+      });
+}
+
 TEST(Models, Towers) {
   expect_pytorchs_gradients(
       "towers", [](int64_t width) { return example::QuadrantModel(width); },
@@ -100,12 +113,14 @@ struct SequenceLayers : Module {
     const Tensor x = norm(tanh(conv(file.at("x"))));
     const auto [middle, first] = gru(x, {file.at("hidden")}, file.at("lengths"));
     const auto [y, second] = lstm(middle, {slice(first.hidden, 0, 2, 4), file.at("cell")}, file.at("lengths"));
-    return sum(y * x) + sum(first.hidden * first.hidden) + sum(exp(second.hidden)) + sum(second.cell * second.cell);
+    return sum(rms(y) * x) + sum(first.hidden * first.hidden) + sum(exp(second.hidden)) +
+           sum(second.cell * second.cell);
   }
 
   int64_t width;
   nn::Conv1d& conv = add<nn::Conv1d>("conv", 4, 2 * width, 3, nn::Conv1dOptions{2, 2, 2, 2});
   nn::InstanceNorm& norm = add<nn::InstanceNorm>("norm", 2 * width, nn::InstanceNorm::Options{.affine = true});
+  nn::RmsNorm& rms = add<nn::RmsNorm>("rms", 2 * width, 0.01F);
   nn::Gru& gru = add<nn::Gru>("gru", 2 * width, width, nn::RecurrentOptions{.layers = 2, .bidirectional = true});
   nn::Lstm& lstm =
       add<nn::Lstm>("lstm", 2 * width, width, nn::RecurrentOptions{.bidirectional = true, .bias = nn::Bias::kNo});

@@ -117,6 +117,14 @@ Tensor LayerNorm::operator()(const Tensor& x) const {
   return layer_norm(x, weight_, bias_, epsilon_);
 }
 
+RmsNorm::RmsNorm(const Shape& shape, float epsilon)
+    : epsilon_(epsilon), weight_(add_parameter("weight", Role::kNormScale, ones(shape)).value) {}
+
+Tensor RmsNorm::operator()(const Tensor& x) const {
+  const auto label = enter();
+  return rms_norm(x, weight_, epsilon_);
+}
+
 GroupNorm::GroupNorm(int64_t groups, int64_t channels, float epsilon)
     : groups_(groups),
       epsilon_(epsilon),

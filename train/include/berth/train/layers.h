@@ -118,6 +118,21 @@ class LayerNorm : public Module {
   Tensor bias_;
 };
 
+// Divides by the root mean square over the last axis, or over as many as `shape` has.
+class RmsNorm : public Module {
+ public:
+  static constexpr float kDefaultEpsilon = 0x1p-23F;  // PyTorch's, for float32.
+
+  explicit RmsNorm(int64_t width, float epsilon = kDefaultEpsilon) : RmsNorm(Shape{width}, epsilon) {}
+  explicit RmsNorm(const Shape& shape, float epsilon = kDefaultEpsilon);
+
+  Tensor operator()(const Tensor& x) const;
+
+ private:
+  float epsilon_;
+  Tensor weight_;
+};
+
 // The channels are the last axis.
 class GroupNorm : public Module {
  public:

@@ -1,18 +1,13 @@
-// Trains a small transformer, in mixed precision, to continue a text byte by byte. It then recites the text.
-#include "transformer.h"
-
+// Trains a small GPT, in mixed precision, to continue a text byte by byte. It then generates with a key-value cache, so
+// that each new byte takes one position's work.
 #include <iostream>
+
+#include "text.h"
+#include "transformer.h"
 
 namespace {
 
 constexpr int64_t kContext = 32;
-constexpr std::string_view kText =
-    "A ship in harbour waits for a berth. The pilot knows the depth of each, the draught of the ship and the hour of "
-    "the tide, and brings her alongside where there is room for her and no more. Then the cranes begin.";
-
-berth::Tensor as_tensor(std::string_view text, int64_t rows) {
-  return berth::from_bytes(std::as_bytes(std::span(text)), {rows, std::ssize(text) / rows}, berth::DType::kUInt8);
-}
 
 // Returns the last loss.
 float train(example::Transformer& model) {
@@ -22,9 +17,7 @@ float train(example::Transformer& model) {
   berth::Random random(0);
   berth::Tensor loss;
   for (int step = 0; step < kSteps; ++step) {
-    std::string windows;
-    for (int i = 0; i < kBatch; ++i) windows += kText.substr(random.below(std::ssize(kText) - kContext), kContext + 1);
-    const berth::Tensor bytes = as_tensor(windows, kBatch);
+    const berth::Tensor bytes = example::draw_passages(kBatch, kContext + 1, random);
 
     const berth::MixedPrecisionScope mixed;
     const berth::Tensor logits = model(berth::slice(bytes, 1, 0, kContext));
@@ -38,12 +31,20 @@ float train(example::Transformer& model) {
   return loss.item();
 }
 
-std::string recite(example::Transformer& model, std::string text, size_t length) {
+std::string generate(example::Transformer& model, std::string text, size_t length) {
+  constexpr float kTemperature = 0.5F;
   const berth::NoGradScope no_grad;
   model.set_training(false);
-  while (text.size() < length) {
-    const berth::Tensor logits = model(as_tensor(std::string_view(text).substr(text.size() - kContext), 1));
-    text += static_cast<char>(berth::argmax(berth::select(logits, 1, -1), -1).item());
+  const berth::Tensor random_state = berth::make_random_state(0);
+  example::Transformer::Cache cache;
+  for (std::string unseen = text; text.size() < length;) {
+    const berth::Tensor logits = model(example::as_tensor(unseen, 1), cache)[{0, -1}];
+    const auto [likeliest, bytes] = berth::topk(logits, 5);
+    const berth::Tensor chosen = berth::multinomial(berth::softmax(likeliest / kTemperature), 1, random_state);
+    text += static_cast<char>(bytes[chosen].item());
+    // The positions are learnt, so a full cache starts again from the end of the text.
+    if (cache[0].length() == kContext) cache.clear();
+    unseen = text.substr(text.size() - (cache.empty() ? kContext / 2 : 1));
   }
   return text;
 }
@@ -53,7 +54,7 @@ std::string recite(example::Transformer& model, std::string text, size_t length)
 int main() try {
   example::Transformer model(kContext, 48, 4, 2, 0.1F);
   const float loss = train(model);
-  std::cout << recite(model, std::string(kText.substr(0, kContext)), kText.size() - 1) << '\n';
+  std::cout << generate(model, std::string(example::kText.substr(0, kContext / 2)), example::kText.size()) << '\n';
   return loss < 0.5F ? 0 : 1;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
