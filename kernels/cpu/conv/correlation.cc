@@ -133,7 +133,11 @@ struct Bands {
   explicit Bands(const Correlation& c)
       : total_rows(c.y.phases[0].outputs), cols(c.x.phases[0].outputs), pitch(c.x.inputs_for(cols) * c.in_channels) {
     const int64_t fitting = std::max<int64_t>(32768 / (pitch * c.y.in_stride), divide_up(96, cols));
-    rows = divide_up(total_rows, divide_up(total_rows, fitting));
+    count = divide_up(total_rows, fitting);
+    // A few tasks should be an even number. The bands must not depend on the number of threads.
+    const int64_t tasks = c.batch * count * c.groups * Panels{1, c.out_channels}.count();
+    if (tasks < 8 && tasks % 2 == 1) ++count;
+    rows = divide_up(total_rows, count);
     count = divide_up(total_rows, rows);
   }
 

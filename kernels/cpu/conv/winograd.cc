@@ -7,6 +7,7 @@
 #include <array>
 #include <numbers>
 
+#include "kernels/cpu/conv/point_products.h"
 #include "kernels/cpu/conv/weight_gradient.h"
 
 namespace berth::kernels::cpu {
@@ -139,7 +140,7 @@ struct Tiles {
   // The first line that starts at this tile or after it.
   int64_t line_from(int64_t tile) const { return std::min(divide_up(tile, across), lines); }
   int64_t first_pixel(int64_t line) const { return (line / down * height + line % down * 4) * width; }
-  Region pixels(int64_t first_line, int64_t end_line, int channels) const {
+  Region pixels(int64_t first_line, int64_t end_line, int64_t channels) const {
     return {first_pixel(first_line), first_pixel(end_line) - first_pixel(first_line), 0, channels};
   }
 
@@ -170,6 +171,28 @@ class TileReader {
     const int64_t line = tile / tiles_.across;
     if (line != held_) read(line);
     return {patch_ + (tile - line * tiles_.across) * 4 * channels_, row_size(tiles_, channels_), channels_};
+  }
+
+  // The same, but plain float32 pixels are read where they lie, and only a tile at the image's edge is copied.
+  Square<> pixels_in_place(int64_t tile) {
+    const Words& words = images_.words;
+    if (images_.computed != nullptr || words.buffer.dtype != DType::kFloat32 || channels_ % kLanes != 0) return pixels(tile);
+    const int64_t line = tile / tiles_.across;
+    const int64_t top = line % tiles_.down * 4 + y_.lowest;
+    const int64_t left = (tile - line * tiles_.across) * 4 + x_.lowest;
+    float* const image = static_cast<float*>(words.from(images_.row + line / tiles_.down * y_.in * x_.in, images_.col).buffer.data);
+    if (top >= 0 && left >= 0 && top + kSize <= y_.in && left + kSize <= x_.in) {
+      return {image + (top * x_.in + left) * words.pitch, x_.in * words.pitch, words.pitch};
+    }
+    float* to = patch_;
+    for (int64_t y = top; y < top + kSize; ++y) {
+      for (int64_t x = left; x < left + kSize; ++x, to += channels_) {
+        const bool is_inside = y >= 0 && y < y_.in && x >= 0 && x < x_.in;
+        const int64_t at = (y * x_.in + x) * words.pitch;
+        for (int i = 0; i < channels_; i += kLanes) store(to, i, is_inside ? load<Packet>(image, at + i) : Packet(0.0F));
+      }
+    }
+    return {patch_, int64_t{kSize} * channels_, channels_};
   }
 
   // Prefetches the lines that start among these tiles.
@@ -233,8 +256,9 @@ BERTH_KERNEL void gather_in_place(Square<> from, Square<kDType> to, bool accumul
   accumulate ? transform<6, 4, gather_outputs, true>(from, to) : transform<6, 4, gather_outputs>(from, to);
 }
 
-// Writes the pixels of one tile that lie in the image. `bias` is optional, and padded to whole packets.
-void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, Square<> products, const float* bias) {
+// Writes the pixels of one tile that lie in the image, in the channels of `p`, of which the tile is a row. `bias` is
+// optional, and padded to whole packets.
+void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, const PointProducts& p, int64_t row, const float* bias) {
   const int64_t line = tile / tiles.across;
   const int64_t left = (tile - line * tiles.across) * 4;
   const int64_t rows = std::min<int64_t>(tiles.height - line % tiles.down * 4, 4);
@@ -242,9 +266,10 @@ void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, Square<>
   const int64_t pitch = c.out.pitch;
   const int64_t row_step = tiles.width * pitch;
   const bool is_plain = rows == 4 && cols == 4 && bias == nullptr;
-  for (int channel = 0; channel < c.out_channels; channel += kLanes) {
-    const Square<> from = from_channel(products, channel);
-    const Buffer to = advance(c.out.buffer, (tiles.first_pixel(line) + left) * pitch + channel);
+  const int64_t corner = (tiles.first_pixel(line) + left) * pitch;
+  for (int64_t channel = p.first_col; channel < p.end_col; channel += kLanes) {
+    const Square<> from = points(p.tiles + channel * p.max_rows + row * kLanes, p.tile_step);
+    const Buffer to = advance(c.out.buffer, corner + channel);
     const int64_t count = c.out_channels - channel;
     if (is_plain && count >= kLanes && to.dtype == DType::kFloat32) {
       gather_in_place(from, Square<>{to.data, row_step, pitch}, c.accumulate);
@@ -264,6 +289,46 @@ void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, Square<>
   }
 }
 
+// Fills `weights` as PointProducts reads them. `packed` is scratch memory.
+void spread_all_weights(const Correlation& c, float* packed, float* weights, int64_t step) {
+  const Panels taps = c.panels(c.y.phases[0], c.x.phases[0]);
+  const int64_t depth = c.in_channels;
+  parallel_for(taps.count(), [&](int64_t panel, int /*thread*/) {
+    c.pack_weights(0, c.y.phases[0], c.x.phases[0], panel, packed);
+    const int64_t first_col = taps.first_col(panel);
+    const int64_t width = taps.width(panel);
+    float* from = packed + taps.offset(panel);
+    for (int64_t row = 0; row < depth; ++row) {
+      for (int64_t col = first_col; col < first_col + width; col += kLanes, from += kLanes) {
+        const int64_t start = col - col % kPointPanelCols;
+        const int64_t at = start * depth + row * std::min(kPointPanelCols, whole_packets(taps.cols) - start) + col - start;
+        transform<3, 6, spread_weights>(Square<>{from, 3 * depth * width, depth * width}, points(weights + at, step));
+      }
+    }
+  });
+}
+
+// A task takes a band of whole lines, and one of `parts` shares of the panels. It multiplies `block` tiles at a time.
+struct WinogradTasks {
+  WinogradTasks(const Tiles& tiles, int64_t panels) : panels(panels) {
+    // Enough tiles to repay one pass over the transformed weights, and few enough to stay in the second-level cache.
+    constexpr int64_t kMaxBlock = 30;
+    bands = divide_up(tiles.lines, std::max<int64_t>(kMaxBlock / tiles.across, 1));
+    // With few tiles, reading the weights takes the time. Threads then share those, and each transforms every tile.
+    parts = std::clamp<int64_t>(num_threads() / bands, 1, panels);
+    bands = std::min(round_up(bands, divide_up(num_threads(), parts)), tiles.lines);
+    const int64_t most = divide_up(tiles.lines, bands) * tiles.across;
+    block = divide_up(most, divide_up(most, kMaxBlock));
+  }
+
+  int64_t first_col(int64_t part) const { return part * panels / parts * kPointPanelCols; }
+
+  int64_t panels;
+  int64_t bands;
+  int64_t parts;
+  int64_t block;
+};
+
 }  // namespace
 
 bool winograd_pays(const ConvShape& shape) {
@@ -275,26 +340,15 @@ bool winograd_pays(const ConvShape& shape) {
 
 void correlate_winograd(const Correlation& c, Scratch& scratch) {
   const Tiles tiles(c.batch, c.y.out, c.x.out);
-  const int64_t in_pitch = whole_packets(c.in_channels);
   const int64_t out_pitch = whole_packets(c.out_channels);
-  // Enough tiles to repay one pass over the transformed weights, and few enough to stay in the second-level cache.
-  constexpr int64_t kBlock = 4 * kTileRows;
-  // A task takes whole lines.
-  const int64_t lines = std::clamp<int64_t>(kBlock / tiles.across, 1, divide_up(tiles.lines, num_threads()));
-  const int64_t block = divide_up(lines * tiles.across, divide_up(lines * tiles.across, kBlock + kTileRows));
-  const Panels taps = c.panels(c.y.phases[0], c.x.phases[0]);
-  const Panels panels{c.in_channels, out_pitch};
-  const int64_t weight_step = point_step(panels.size());
-  const int64_t in_step = point_step(block * in_pitch);
-  const int64_t out_step = point_step(block * out_pitch);
+  const WinogradTasks tasks(tiles, divide_up(out_pitch, kPointPanelCols));
+  const int64_t weight_step = point_step(c.in_channels * out_pitch);
+  const int64_t tile_step = point_step(tasks.block * std::max(whole_packets(c.in_channels), out_pitch));
 
-  auto* packed = scratch.take<float>(c.fusion.must_pack() ? taps.size() : 0);
+  auto* packed = scratch.take<float>(c.fusion.must_pack() ? c.panels(c.y.phases[0], c.x.phases[0]).size() : 0);
   auto* weights = c.fusion.take_packed(kPoints * weight_step, scratch);
   auto* bias = scratch.take<float>(out_pitch);
-  auto* in_rows = scratch.take<int64_t>(block);
-  auto* out_rows = scratch.take<int64_t>(block);
-  const auto inputs = scratch.take_per_thread<float>(kPoints * in_step);
-  const auto outputs = scratch.take_per_thread<float>(kPoints * out_step);
+  const auto transformed = scratch.take_per_thread<float>((kPoints + 1) * tile_step);
   const auto patches = scratch.take_per_thread<float>(TileReader<6>::patch_size(tiles, c.in_channels));
   const auto held = scratch.take_per_thread<int64_t>(1);
   Epilogue* const epilogue = c.fusion.epilogue;
@@ -302,49 +356,47 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
   if (scratch.measuring()) return;
 
   for (int thread = 0; thread < num_threads(); ++thread) *held[thread] = TileReader<6>::kNoLine;
-  fill_multiples(in_rows, block, in_pitch);
-  fill_multiples(out_rows, block, out_pitch);
   if (c.bias != nullptr) std::fill(std::copy_n(c.bias, c.out_channels, bias), bias + out_pitch, 0.0F);
-  parallel_for(c.fusion.must_pack() ? panels.count() : 0, [&](int64_t panel, int /*thread*/) {
-    c.pack_weights(0, c.y.phases[0], c.x.phases[0], panel, packed);
-    const int64_t size = c.in_channels * panels.width(panel);
-    float* from = packed + taps.offset(panel);
-    float* to = weights + panels.offset(panel);
-    for (int64_t i = 0; i < size; i += kLanes) {
-      transform<3, 6, spread_weights>(Square<>{from + i, 3 * size, size}, points(to + i, weight_step));
-    }
-  });
+  if (c.fusion.must_pack()) spread_all_weights(c, packed, weights, weight_step);
 
-  parallel_for(divide_up(tiles.lines, lines), [&](int64_t task, int thread) {
+  parallel_for(tasks.bands * tasks.parts, [&](int64_t task, int thread) {
     TileReader<6> reader(c.source(), c.in_channels, c.y, c.x, tiles, patches[thread], *held[thread]);
-    const int64_t end_line = std::min((task + 1) * lines, tiles.lines);
-    for (int64_t first = task * lines * tiles.across; first < end_line * tiles.across; first += block) {
-      const int64_t count = std::min(block, end_line * tiles.across - first);
-      spread_input_tiles(reader, c.in_channels, first, count, inputs[thread], in_pitch, in_step);
+    const int64_t first_line = task / tasks.parts * tiles.lines / tasks.bands;
+    const int64_t end_line = (task / tasks.parts + 1) * tiles.lines / tasks.bands;
+    PointProducts p{.points = kPoints,
+                    .max_rows = tasks.block,
+                    .depth = c.in_channels,
+                    .tiles = transformed[thread],
+                    .tile_step = tile_step,
+                    .weights = weights,
+                    .weight_step = weight_step,
+                    .first_col = tasks.first_col(task % tasks.parts),
+                    .end_col = std::min(tasks.first_col(task % tasks.parts + 1), out_pitch)};
+    const auto own_pixels = [&](int64_t first, int64_t end) {
+      Region region = tiles.pixels(first, end, std::min<int64_t>(p.end_col, c.out_channels) - p.first_col);
+      region.col = p.first_col;
+      return region;
+    };
+    for (int64_t first = first_line * tiles.across; first < end_line * tiles.across; first += tasks.block) {
+      p.rows = std::min(tasks.block, end_line * tiles.across - first);
+      for (int64_t row = 0; row < p.rows; ++row) {
+        const Square<> pixels = reader.pixels_in_place(first + row);
+        for (int64_t channel = 0; channel < c.in_channels; channel += kLanes) {
+          transform<6, 6, spread_inputs>(from_channel(pixels, channel),
+                                         points(p.tiles + tile_step + channel * p.max_rows + row * kLanes, tile_step));
+        }
+      }
 
-      Prefetcher prefetcher(kPoints * count * panels.size());
-      const Region written = tiles.pixels(tiles.line_from(first), tiles.line_from(first + count), c.out_channels);
+      Prefetcher prefetcher(kPoints * p.rows * p.depth * (p.end_col - p.first_col));
+      const Region written = own_pixels(tiles.line_from(first), tiles.line_from(first + p.rows));
       prefetcher.add(c.out, written);
-      reader.prefetch(first + count, first + count + block, prefetcher);
+      reader.prefetch(first + p.rows, first + p.rows + tasks.block, prefetcher);
       if (epilogue != nullptr) epilogue->prefetch(written, prefetcher);
-      for (int point = 0; point < kPoints; ++point) {
-        multiply({.rows = count,
-                  .left = inputs[thread] + point * in_step,
-                  .left_rows = in_rows,
-                  .run_length = c.in_channels,
-                  .right = weights + point * weight_step,
-                  .panels = panels,
-                  .out = {outputs[thread] + point * out_step},
-                  .out_rows = out_rows,
-                  .prefetcher = &prefetcher});
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        write_tile(c, tiles, first + i, points(outputs[thread] + i * out_pitch, out_step),
-                   c.bias != nullptr ? bias : nullptr);
-      }
+      multiply_points(p, prefetcher);
+      for (int64_t row = 0; row < p.rows; ++row) write_tile(c, tiles, first + row, p, row, c.bias != nullptr ? bias : nullptr);
     }
-    for (int64_t line = task * lines; epilogue != nullptr && line < end_line; ++line) {
-      epilogue->take(line, tiles.pixels(line, line + 1, c.out_channels));
+    for (int64_t line = first_line; epilogue != nullptr && line < end_line; ++line) {
+      epilogue->take(line, own_pixels(line, line + 1));
     }
   });
 }
