@@ -101,21 +101,28 @@ def compare_video(programs: Path, threads: int, rounds: int, frames: int, folder
     torch.save({"model": DetectionModel("yolov8n.yaml", nc=80, verbose=False), "train_args": {}}, weights)
     model = YOLO(weights)
     model.predict(np.zeros((720, 1280, 3), np.uint8), imgsz=640, device="cpu", verbose=False)
-    torch.set_num_threads(threads)  # Ultralytics has just left one core out.
+    own_threads = torch.get_num_threads()  # Ultralytics has just left one core out.
 
-    print("| `save` | Berth, frames/s | Ultralytics, frames/s | Speed |\n|---|---|---|---|")
+    def peer_frames_per_second(count: int, save: bool) -> float:
+        torch.set_num_threads(count)
+        options = {"imgsz": 640, "device": "cpu", "verbose": False, "save": save, "project": folder}
+        return frames_per_second(model.predict(video, stream=True, **options))
+
+    print(f"| `save` | Berth, frames/s | Ultralytics, {threads} threads | Speed | Its own {own_threads} | Speed |")
+    print("|---|---|---|---|---|---|")
     for save in (False, True):
         arguments = [f"source={video}", f"model={weights}", f"save={save}", f"project={folder}"]
-        peer_options = {"imgsz": 640, "device": "cpu", "verbose": False, "save": save, "project": folder}
         speeds = [
             (
                 berth_frames_per_second(programs, arguments),
-                frames_per_second(model.predict(video, stream=True, **peer_options)),
+                peer_frames_per_second(threads, save),
+                peer_frames_per_second(own_threads, save),
             )
             for _ in range(rounds)
         ]
-        berth, peer = map(statistics.median, zip(*speeds, strict=True))
-        print(f"| {save} | {berth:.1f} | {peer:.1f} | {berth / peer:.2f}x |", flush=True)
+        berth, *peers = map(statistics.median, zip(*speeds, strict=True))
+        cells = " | ".join(f"{peer:.1f} | {berth / peer:.2f}x" for peer in peers)
+        print(f"| {save} | {berth:.1f} | {cells} |", flush=True)
 
 
 def main() -> None:

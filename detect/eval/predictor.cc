@@ -1,13 +1,14 @@
 #include <fmt/core.h>
 
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <shared_mutex>
 
+#include "berth/core/interop.h"
 #include "berth/core/ops/batch_norm.h"
+#include "berth/core/ops/creation.h"
+#include "berth/core/ops/elementwise.h"
 #include "berth/detect/inference.h"
-#include "berth/detect/step.h"
 #include "berth/placement/scope.h"
 #include "detect/eval/detection_pass.h"
 #include "detect/image/resize.h"
@@ -115,13 +116,12 @@ class Predictor::Impl {
       const size_t at_once = std::clamp<int64_t>(kMaxPixelsAtOnce / canvas.pixels(), 1, images_at_once(nms));
       for (size_t first = 0; first < group.size(); first += at_once) {
         const auto part = std::span(group).subspan(first, std::min(at_once, group.size() - first));
-        std::vector<uint8_t> pixels(part.size() * canvas.pixels() * 3, kPaddingGrey);
+        // Left as it is, so that each row is first touched by the thread that then reads it.
+        const auto pixels = std::make_unique_for_overwrite<uint8_t[]>(part.size() * canvas.pixels() * 3);
         for (int64_t slot = 0; const size_t i : part) {
-          const Letterbox& place = placements[i];
-          const int64_t corner = (slot++ * canvas.height + place.top()) * canvas.width + place.left();
-          resize_into(images[i], place.scaled, pixels.data() + 3 * corner, int64_t{3} * canvas.width);
+          letterbox_into(images[i], placements[i], pixels.get() + slot++ * canvas.pixels() * 3);
         }
-        const Tensor rows = run(pixels, {std::ssize(part), canvas.height, canvas.width, 3}, options.dtype, nms);
+        const Tensor rows = run(pixels.get(), {std::ssize(part), canvas.height, canvas.width, 3}, options.dtype, nms);
         for (size_t slot = 0; std::vector<Detection> & detections : read_detections(rows)) {
           const size_t i = part[slot++];
           for (Detection& each : detections) each.box = placements[i].to_original(each.box);
@@ -142,19 +142,20 @@ class Predictor::Impl {
 
  private:
   // Gives the rows of KeptDetections.
-  Tensor run(const std::vector<uint8_t>& pixels, const Shape& shape, DType dtype, const NmsOptions& nms) {
+  Tensor run(uint8_t* pixels, const Shape& shape, DType dtype, const NmsOptions& nms) {
     const ModeLock mode(detector_);
     const DeviceScope on(device_);
     const NoGradScope no_grad;
     const FoldedWeights::Scope folding(folded_);
+    const auto detect = [&](const Tensor& bytes) {
+      return detector_.select(detector_.detect(affine(bytes, 1 / 255.0F, 0, dtype)), nms).rows;
+    };
+    if (device_.type() == "CPU") return detect(wrap(pixels, shape, {.device = device_}));
+
     Tensor rows;
-    const auto step = [&] { rows = detector_.select(detector_.detect(upload_images(pixels, shape, dtype)), nms).rows; };
-    if (device_.type() == "CPU") {
-      step();
-    } else {
-      const std::lock_guard lock(capture_mutex_);
-      capture_.run(step);
-    }
+    const std::lock_guard lock(capture_mutex_);
+    capture_.run(
+        [&] { rows = detect(from_bytes(std::as_bytes(std::span(pixels, shape.numel())), shape, DType::kUInt8)); });
     return rows;
   }
 

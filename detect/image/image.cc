@@ -8,7 +8,9 @@
 
 #include "berth/detect/dataset.h"
 #include "berth/host/error.h"
+#include "berth/host/thread_pool.h"
 #include "detect/image/codecs.h"
+#include "detect/image/resize.h"
 #include "host/files.h"
 #include "host/text.h"
 
@@ -102,10 +104,9 @@ Image letterbox(const Image& image, const Letterbox& placement) {
                                       placement.canvas.width, placement.canvas.height));
   }
   if (image.size() != scaled) return letterbox(resize(image, scaled), placement);
-  Image canvas(placement.canvas, kPaddingGrey);
-  for (int y = 0; y < scaled.height; ++y) {
-    std::memcpy(canvas.at(placement.left(), placement.top() + y), image.at(0, y), size_t{3} * scaled.width);
-  }
+  Image canvas(placement.canvas);
+  const SerialScope alone;  // As in resize().
+  letterbox_into(image.view(), placement, canvas.at(0, 0));
   return canvas;
 }
 

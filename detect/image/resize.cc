@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <memory>
 
 #include "berth/host/error.h"
 #include "berth/host/thread_pool.h"
@@ -17,6 +18,7 @@ struct Filter {
     const double step = static_cast<double>(from) / to;
     const double window = std::max(step, 1.0);
     taps = std::min(from, from % to == 0 ? from / to : static_cast<int>(std::ceil(window)) + 1);
+    weights.reserve(int64_t{to} * taps);
     for (int i = 0; i < to; ++i) {
       const double begin = std::clamp((i + 0.5) * step - window / 2, 0.0, from - window);
       first[i] = std::min(static_cast<int>(begin), from - taps);
@@ -97,25 +99,44 @@ BERTH_VECTORIZED void swap_red_and_blue(uint8_t* pixels, int width) {
 }  // namespace
 
 void resize_into(const ImageView& image, ImageSize size, uint8_t* out, int64_t pitch) {
+  // Calls write(y, row, thread) for each row.
+  const auto fill_rows = [&](const auto& write) {
+    const int64_t bands = std::min(size.height, 4 * num_threads());
+    parallel_for(bands, [&](int64_t band, int thread) {
+      for (auto y = static_cast<int>(band * size.height / bands); y < (band + 1) * size.height / bands; ++y) {
+        write(y, out + y * pitch, thread);
+        if (image.order == ChannelOrder::kBgr) swap_red_and_blue(out + y * pitch, size.width);
+      }
+    });
+  };
+  if (size == image.size) {
+    return fill_rows([&](int y, uint8_t* row, int /*thread*/) { std::copy_n(image.row(y), 3 * size.width, row); });
+  }
   const Filter rows(image.size.height, size.height);
   const Filter columns(image.size.width, size.width);
-  const int64_t blended_size = image.size.width * int64_t{3} + 1;
-  // A cache line of floats keeps the threads' rows apart.
-  const int64_t per_thread = blended_size + size.width * int64_t{3} + 16;
-  std::vector<float> buffers(per_thread * num_threads());
-  const int64_t bands = std::min(size.height, 4 * num_threads());
-  parallel_for(bands, [&](int64_t band, int thread) {
-    float* blended = buffers.data() + thread * per_thread;
-    for (auto y = static_cast<int>(band * size.height / bands); y < (band + 1) * size.height / bands; ++y) {
-      uint8_t* row = out + y * pitch;
-      if (size == image.size) {
-        std::memcpy(row, image.row(y), size_t{3} * size.width);
-      } else {
-        resize_row(image, rows, columns, y, blended, blended + blended_size, row);
-      }
-      if (image.order == ChannelOrder::kBgr) swap_red_and_blue(row, size.width);
-    }
+  // Whole cache lines, so that vectors are aligned alike and the threads' rows stay apart.
+  const auto padded = [](int64_t pixels) { return (3 * pixels / 16 + 2) * 16; };
+  const int64_t per_thread = padded(image.size.width) + padded(size.width);
+  std::vector<float> buffers(per_thread * num_threads() + 16);
+  void* start = buffers.data();
+  size_t bytes = buffers.size() * sizeof(float);
+  auto* const aligned = static_cast<float*>(std::align(64, 0, start, bytes));
+  fill_rows([&](int y, uint8_t* row, int thread) {
+    float* blended = aligned + thread * per_thread;
+    resize_row(image, rows, columns, y, blended, blended + padded(image.size.width), row);
   });
+}
+
+void letterbox_into(const ImageView& image, const Letterbox& placement, uint8_t* canvas) {
+  const int64_t pitch = int64_t{3} * placement.canvas.width;
+  uint8_t* const corner = canvas + placement.top() * pitch + int64_t{3} * placement.left();
+  uint8_t* grey = canvas;
+  for (int y = 0; y < placement.scaled.height; ++y) {
+    std::fill(grey, corner + y * pitch, kPaddingGrey);
+    grey = corner + y * pitch + int64_t{3} * placement.scaled.width;
+  }
+  std::fill(grey, canvas + placement.canvas.height * pitch, kPaddingGrey);
+  resize_into(image, placement.scaled, corner, pitch);
 }
 
 Image resize(const Image& image, ImageSize size) {

@@ -286,6 +286,7 @@ class Activate final : public Epilogue {
   explicit Activate(const InferenceConv& kernel)
       : map_{kernel.conv.y, kernel.residual, const_cast<float*>(kernel.conv.bias), kernel.activation} {}
 
+  bool needs_whole_bands() const override { return false; }
   void reserve(int64_t /*bands*/, Scratch& /*scratch*/) override {}
 
   void prefetch(const Region& region, Prefetcher& prefetcher) const override {

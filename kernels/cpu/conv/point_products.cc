@@ -10,11 +10,11 @@ namespace {
 constexpr int kLanes = Packet::kWidth;
 // With two packets in each, the sums leave three or four registers for the operands.
 constexpr int kMaxRows = kTilePackets == 4 ? 14 : 6;
+// The weights are read in order, and a network's are too many for the cache. This many floats hide memory's latency.
+constexpr int kAhead = 4096;
 
-// Prefetches a packet from `ahead` on for each step of the depth.
 template <int kRows, int kPackets>
-void multiply_tile(const float* left, const float* right, float* out, const float* ahead, int64_t depth,
-                   int64_t packet_step) {
+void multiply_tile(const float* left, const float* right, float* out, int64_t depth, int64_t packet_step) {
   Packet sums[kRows][kPackets];
   BERTH_UNROLL for (int i = 0; i < kRows; ++i) {
     BERTH_UNROLL for (int j = 0; j < kPackets; ++j) sums[i][j] = Packet(0.0F);
@@ -29,8 +29,7 @@ void multiply_tile(const float* left, const float* right, float* out, const floa
         const Packet value(lane[i * kLanes]);
         BERTH_UNROLL for (int j = 0; j < kPackets; ++j) sums[i][j] = sums[i][j] + value * columns[j];
       }
-      __builtin_prefetch(ahead, 0, 2);
-      ahead += kLanes;
+      BERTH_UNROLL for (int j = 0; j < kPackets; ++j) __builtin_prefetch(right + kAhead + j * kLanes, 0, 2);
       right += kPackets * kLanes;
     } while (++lane != end);
   }
@@ -58,16 +57,12 @@ void multiply_points(const PointProducts& products, Prefetcher& prefetcher) {
     const float* const weights = p.weights + point * p.weight_step;
     for (int64_t col = p.first_col; col < p.end_col; col += kPointPanelCols) {
       const int64_t width = std::min(kPointPanelCols, p.end_col - col);
-      // The weights are often too many for the cache, so the first two tiles each prefetch half of the next panel.
-      const float* next = col + width < p.end_col ? weights + (col + width) * p.depth
-                          : point + 1 < p.points  ? weights + p.weight_step + p.first_col * p.depth
-                                                  : p.weights + p.first_col * p.depth;
       for (int64_t row = 0; row < p.rows; row += height) {
         const int64_t rows = std::min(height, p.rows - row);
         prefetcher.advance(rows * p.depth * width);
-        kTileFunctions[width / kLanes - 1][rows - 1](
-            results + p.tile_step + row * kLanes, weights + col * p.depth, results + col * p.max_rows + row * kLanes,
-            next + (row > 0 ? p.depth * kLanes : 0), p.depth, p.max_rows * kLanes);
+        kTileFunctions[width / kLanes - 1][rows - 1](results + p.tile_step + row * kLanes, weights + col * p.depth,
+                                                     results + col * p.max_rows + row * kLanes, p.depth,
+                                                     p.max_rows * kLanes);
       }
     }
   }

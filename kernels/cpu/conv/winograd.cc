@@ -140,8 +140,8 @@ struct Tiles {
   // The first line that starts at this tile or after it.
   int64_t line_from(int64_t tile) const { return std::min(divide_up(tile, across), lines); }
   int64_t first_pixel(int64_t line) const { return (line / down * height + line % down * 4) * width; }
-  Region pixels(int64_t first_line, int64_t end_line, int64_t channels) const {
-    return {first_pixel(first_line), first_pixel(end_line) - first_pixel(first_line), 0, channels};
+  Region pixels(int64_t first_line, int64_t end_line, int64_t first_channel, int64_t channels) const {
+    return {first_pixel(first_line), first_pixel(end_line) - first_pixel(first_line), first_channel, channels};
   }
 
   int64_t height;
@@ -176,11 +176,13 @@ class TileReader {
   // The same, but plain float32 pixels are read where they lie, and only a tile at the image's edge is copied.
   Square<> pixels_in_place(int64_t tile) {
     const Words& words = images_.words;
-    if (images_.computed != nullptr || words.buffer.dtype != DType::kFloat32 || channels_ % kLanes != 0) return pixels(tile);
+    if (images_.computed != nullptr || words.buffer.dtype != DType::kFloat32 || channels_ % kLanes != 0)
+      return pixels(tile);
     const int64_t line = tile / tiles_.across;
     const int64_t top = line % tiles_.down * 4 + y_.lowest;
     const int64_t left = (tile - line * tiles_.across) * 4 + x_.lowest;
-    float* const image = static_cast<float*>(words.from(images_.row + line / tiles_.down * y_.in * x_.in, images_.col).buffer.data);
+    float* const image =
+        static_cast<float*>(words.from(images_.row + line / tiles_.down * y_.in * x_.in, images_.col).buffer.data);
     if (top >= 0 && left >= 0 && top + kSize <= y_.in && left + kSize <= x_.in) {
       return {image + (top * x_.in + left) * words.pitch, x_.in * words.pitch, words.pitch};
     }
@@ -189,7 +191,8 @@ class TileReader {
       for (int64_t x = left; x < left + kSize; ++x, to += channels_) {
         const bool is_inside = y >= 0 && y < y_.in && x >= 0 && x < x_.in;
         const int64_t at = (y * x_.in + x) * words.pitch;
-        for (int i = 0; i < channels_; i += kLanes) store(to, i, is_inside ? load<Packet>(image, at + i) : Packet(0.0F));
+        for (int i = 0; i < channels_; i += kLanes)
+          store(to, i, is_inside ? load<Packet>(image, at + i) : Packet(0.0F));
       }
     }
     return {patch_, int64_t{kSize} * channels_, channels_};
@@ -258,7 +261,8 @@ BERTH_KERNEL void gather_in_place(Square<> from, Square<kDType> to, bool accumul
 
 // Writes the pixels of one tile that lie in the image, in the channels of `p`, of which the tile is a row. `bias` is
 // optional, and padded to whole packets.
-void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, const PointProducts& p, int64_t row, const float* bias) {
+void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, const PointProducts& p, int64_t row,
+                const float* bias) {
   const int64_t line = tile / tiles.across;
   const int64_t left = (tile - line * tiles.across) * 4;
   const int64_t rows = std::min<int64_t>(tiles.height - line % tiles.down * 4, 4);
@@ -301,33 +305,51 @@ void spread_all_weights(const Correlation& c, float* packed, float* weights, int
     for (int64_t row = 0; row < depth; ++row) {
       for (int64_t col = first_col; col < first_col + width; col += kLanes, from += kLanes) {
         const int64_t start = col - col % kPointPanelCols;
-        const int64_t at = start * depth + row * std::min(kPointPanelCols, whole_packets(taps.cols) - start) + col - start;
+        const int64_t at =
+            start * depth + row * std::min(kPointPanelCols, whole_packets(taps.cols) - start) + col - start;
         transform<3, 6, spread_weights>(Square<>{from, 3 * depth * width, depth * width}, points(weights + at, step));
       }
     }
   });
 }
 
-// A task takes a band of whole lines, and one of `parts` shares of the panels. It multiplies `block` tiles at a time.
+// A task takes a band of tiles, and one of `parts` shares of the panels. It multiplies `block` tiles at a time.
 struct WinogradTasks {
-  WinogradTasks(const Tiles& tiles, int64_t panels) : panels(panels) {
+  WinogradTasks(const Tiles& tiles, int64_t cols, bool in_whole_lines)
+      : panels(divide_up(cols, kPointPanelCols)), unit(in_whole_lines ? tiles.across : 1), units(tiles.count / unit) {
     // Enough tiles to repay one pass over the transformed weights, and few enough to stay in the second-level cache.
-    constexpr int64_t kMaxBlock = 30;
-    bands = divide_up(tiles.lines, std::max<int64_t>(kMaxBlock / tiles.across, 1));
-    // With few tiles, reading the weights takes the time. Threads then share those, and each transforms every tile.
+    constexpr int64_t kMaxBlock = 28;
+    bands = divide_up(units, std::max<int64_t>(kMaxBlock / unit, 1));
+    bands = std::min(round_up(bands, num_threads()), std::max(bands, tiles.lines));
+    // Threads that share a band each read all of its pixels, mostly from another core's cache. So only spare ones do.
     parts = std::clamp<int64_t>(num_threads() / bands, 1, panels);
-    bands = std::min(round_up(bands, divide_up(num_threads(), parts)), tiles.lines);
-    const int64_t most = divide_up(tiles.lines, bands) * tiles.across;
+    const int64_t most = divide_up(units, bands) * unit;
     block = divide_up(most, divide_up(most, kMaxBlock));
   }
 
+  int64_t first_tile(int64_t band) const { return band * units / bands * unit; }
   int64_t first_col(int64_t part) const { return part * panels / parts * kPointPanelCols; }
 
   int64_t panels;
+  int64_t unit;  // Bands are cut at multiples of this many tiles.
+  int64_t units;
   int64_t bands;
   int64_t parts;
   int64_t block;
 };
+
+// Gives the epilogue the pixels of the tiles from `first` to `end`, in the columns of `own`.
+void finish_tiles(const Epilogue& epilogue, const Tiles& tiles, int64_t first, int64_t end, const Region& own) {
+  for (int64_t line = first / tiles.across; line < tiles.line_from(end); ++line) {
+    const Region whole = tiles.pixels(line, line + 1, own.col, own.cols);
+    const int64_t left = 4 * std::max<int64_t>(first - line * tiles.across, 0);
+    const int64_t width = std::min(4 * (end - line * tiles.across), tiles.width) - left;
+    const bool is_whole = width == tiles.width;
+    for (int64_t done = 0; done < whole.rows; done += is_whole ? whole.rows : tiles.width) {
+      epilogue.take(line, {whole.row + done + left, is_whole ? whole.rows : width, own.col, own.cols});
+    }
+  }
+}
 
 }  // namespace
 
@@ -341,7 +363,8 @@ bool winograd_pays(const ConvShape& shape) {
 void correlate_winograd(const Correlation& c, Scratch& scratch) {
   const Tiles tiles(c.batch, c.y.out, c.x.out);
   const int64_t out_pitch = whole_packets(c.out_channels);
-  const WinogradTasks tasks(tiles, divide_up(out_pitch, kPointPanelCols));
+  Epilogue* const epilogue = c.fusion.epilogue;
+  const WinogradTasks tasks(tiles, out_pitch, epilogue != nullptr && epilogue->needs_whole_bands());
   const int64_t weight_step = point_step(c.in_channels * out_pitch);
   const int64_t tile_step = point_step(tasks.block * std::max(whole_packets(c.in_channels), out_pitch));
 
@@ -351,7 +374,6 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
   const auto transformed = scratch.take_per_thread<float>((kPoints + 1) * tile_step);
   const auto patches = scratch.take_per_thread<float>(TileReader<6>::patch_size(tiles, c.in_channels));
   const auto held = scratch.take_per_thread<int64_t>(1);
-  Epilogue* const epilogue = c.fusion.epilogue;
   if (epilogue != nullptr) epilogue->reserve(tiles.lines, scratch);
   if (scratch.measuring()) return;
 
@@ -361,8 +383,8 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
 
   parallel_for(tasks.bands * tasks.parts, [&](int64_t task, int thread) {
     TileReader<6> reader(c.source(), c.in_channels, c.y, c.x, tiles, patches[thread], *held[thread]);
-    const int64_t first_line = task / tasks.parts * tiles.lines / tasks.bands;
-    const int64_t end_line = (task / tasks.parts + 1) * tiles.lines / tasks.bands;
+    const int64_t begin = tasks.first_tile(task / tasks.parts);
+    const int64_t end = tasks.first_tile(task / tasks.parts + 1);
     PointProducts p{.points = kPoints,
                     .max_rows = tasks.block,
                     .depth = c.in_channels,
@@ -372,13 +394,9 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
                     .weight_step = weight_step,
                     .first_col = tasks.first_col(task % tasks.parts),
                     .end_col = std::min(tasks.first_col(task % tasks.parts + 1), out_pitch)};
-    const auto own_pixels = [&](int64_t first, int64_t end) {
-      Region region = tiles.pixels(first, end, std::min<int64_t>(p.end_col, c.out_channels) - p.first_col);
-      region.col = p.first_col;
-      return region;
-    };
-    for (int64_t first = first_line * tiles.across; first < end_line * tiles.across; first += tasks.block) {
-      p.rows = std::min(tasks.block, end_line * tiles.across - first);
+    const Region own{.col = p.first_col, .cols = std::min<int64_t>(p.end_col, c.out_channels) - p.first_col};
+    for (int64_t first = begin; first < end; first += tasks.block) {
+      p.rows = std::min(tasks.block, end - first);
       for (int64_t row = 0; row < p.rows; ++row) {
         const Square<> pixels = reader.pixels_in_place(first + row);
         for (int64_t channel = 0; channel < c.in_channels; channel += kLanes) {
@@ -388,16 +406,18 @@ void correlate_winograd(const Correlation& c, Scratch& scratch) {
       }
 
       Prefetcher prefetcher(kPoints * p.rows * p.depth * (p.end_col - p.first_col));
-      const Region written = own_pixels(tiles.line_from(first), tiles.line_from(first + p.rows));
+      const Region written = tiles.pixels(tiles.line_from(first), tiles.line_from(first + p.rows), own.col, own.cols);
       prefetcher.add(c.out, written);
-      reader.prefetch(first + p.rows, first + p.rows + tasks.block, prefetcher);
+      // With one band for each thread, the next lines are another core's.
+      if (tasks.bands > num_threads() || first + p.rows < end) {
+        reader.prefetch(first + p.rows, first + p.rows + tasks.block, prefetcher);
+      }
       if (epilogue != nullptr) epilogue->prefetch(written, prefetcher);
       multiply_points(p, prefetcher);
-      for (int64_t row = 0; row < p.rows; ++row) write_tile(c, tiles, first + row, p, row, c.bias != nullptr ? bias : nullptr);
+      for (int64_t row = 0; row < p.rows; ++row)
+        write_tile(c, tiles, first + row, p, row, c.bias != nullptr ? bias : nullptr);
     }
-    for (int64_t line = first_line; epilogue != nullptr && line < end_line; ++line) {
-      epilogue->take(line, own_pixels(line, line + 1));
-    }
+    if (epilogue != nullptr) finish_tiles(*epilogue, tiles, begin, end, own);
   });
 }
 

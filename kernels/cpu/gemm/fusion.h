@@ -38,6 +38,8 @@ class Epilogue {
  public:
   virtual ~Epilogue() = default;
 
+  // If not, take() may get a band in any pieces.
+  virtual bool needs_whole_bands() const { return true; }
   // Called first, also when the scratch memory is only measured.
   virtual void reserve(int64_t bands, Scratch& scratch) = 0;
   virtual void prefetch(const Region& region, Prefetcher& prefetcher) const = 0;
