@@ -10,9 +10,9 @@ namespace {
 
 // A square BGR image of 720 pixels, so that resizing is timed too.
 void yolov8n(benchmark::State& state) {
-  const Model model{make_detector("yolov8n", 80)};
+  static const Model model{make_detector("yolov8n", 80)};
   model.detector->set_training(false);
-  const Predictor predictor(model);
+  static const Predictor predictor(model);
   constexpr int kSide = 720;
   std::vector<uint8_t> pixels(size_t{3} * kSide * kSide);
   std::ranges::generate(pixels, std::minstd_rand());

@@ -56,32 +56,35 @@ template <int kTaps>
   }
 }
 
+// Adds kTaps of the image's rows, from `first` on, to `blended`, or with kStarts to zero.
+template <int kTaps, bool kStarts = true>
+[[gnu::always_inline]] inline void blend_rows(const ImageView& image, int first, const float* weights,
+                                              float* __restrict blended) {
+  const uint8_t* in[kTaps];
+  for (int t = 0; t < kTaps; ++t) in[t] = image.row(first + t);
+  for (int i = 0, values = image.size.width * 3; i < values; ++i) {
+    float sum = kStarts ? 0 : blended[i];
+    for (int t = 0; t < kTaps; ++t) sum += weights[t] * in[t][i];
+    blended[i] = sum;
+  }
+}
+
 BERTH_VECTORIZED void resize_row(const ImageView& image, const Filter& rows, const Filter& columns, int y,
                                  float* __restrict blended, float* __restrict narrowed, uint8_t* __restrict out) {
-  const int values = image.size.width * 3;
   const float* weights = rows.weights.data() + y * rows.taps;
-  const uint8_t* top = image.row(rows.first[y]);
-  for (int i = 0; i < values; ++i) blended[i] = weights[0] * top[i];
-  for (int t = 1; t < rows.taps; ++t) {
-    const float weight = weights[t];
-    const uint8_t* in = image.row(rows.first[y] + t);
-    if (weight == 0) continue;
-    for (int i = 0; i < values; ++i) blended[i] += weight * in[i];
+  const int first = rows.first[y];
+  const int together = std::min(rows.taps, 3);
+  if (together == 1) blend_rows<1>(image, first, weights, blended);
+  if (together == 2) blend_rows<2>(image, first, weights, blended);
+  if (together == 3) blend_rows<3>(image, first, weights, blended);
+  for (int t = together; t < rows.taps; ++t) {
+    if (weights[t] != 0) blend_rows<1, false>(image, first + t, weights + t, blended);
   }
 
-  switch (columns.taps) {
-    case 2:
-      blend_columns<2>(columns, blended, narrowed);
-      break;
-    case 3:
-      blend_columns<3>(columns, blended, narrowed);
-      break;
-    case 4:
-      blend_columns<4>(columns, blended, narrowed);
-      break;
-    default:
-      blend_columns<0>(columns, blended, narrowed);
-  }
+  if (columns.taps == 2) blend_columns<2>(columns, blended, narrowed);
+  if (columns.taps == 3) blend_columns<3>(columns, blended, narrowed);
+  if (columns.taps == 4) blend_columns<4>(columns, blended, narrowed);
+  if (columns.taps < 2 || columns.taps > 4) blend_columns<0>(columns, blended, narrowed);
   const int results = static_cast<int>(columns.first.size()) * 3;
   for (int i = 0; i < results; ++i) out[i] = round_to_byte(narrowed[i]);
 }

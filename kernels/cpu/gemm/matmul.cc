@@ -13,7 +13,10 @@ void run(const Matmul& kernel, Scratch& scratch, const float* bias, const Fusion
   const Words right = (!pairs ? Words::of : kernel.transpose_b ? Words::pairing_cols : Words::pairing_rows)(kernel.b);
   const int64_t depth = pairs ? kernel.k / 2 : kernel.k;
   // A block of `a` stays in the second-level cache while every panel of `b` passes over it.
-  const int64_t block = std::min(kernel.m, std::clamp<int64_t>(8192 / depth / kTileRows, 8, 32) * kTileRows);
+  const int64_t fitting = std::clamp<int64_t>(8192 / depth / kTileRows, 8, 32) * kTileRows;
+  // Several blocks are an even number of like size, so that no thread is left with a long last one.
+  const int64_t even = round_up(divide_up(kernel.m, fitting), 2);
+  const int64_t block = kernel.m <= fitting ? kernel.m : round_up(divide_up(kernel.m, even), 2);
   const Panels panels{depth, kernel.n};
   const bool in_place = !kernel.transpose_a && left.buffer.dtype == DType::kFloat32 && fusion.input == nullptr;
   const int64_t blocks = divide_up(kernel.m, block);
