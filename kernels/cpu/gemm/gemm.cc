@@ -152,8 +152,7 @@ void multiply_panel(const Product& p, int64_t col, int64_t width) {
   }
   Packet bias[kPackets];
   for (int j = 0; j < kPackets; ++j) bias[j] = bias_at(p, col + j * kLanes);
-  // Six sums are too few to hide the latency of an addition.
-  if (!p.pairs) return multiply_rows<kPackets == 1 ? 8 : kTileRows, kPackets, Part::kFloat>(p, 0, col, bias);
+  if (!p.pairs) return multiply_rows<kTileRows, kPackets, Part::kFloat>(p, 0, col, bias);
 #ifdef __AVX512F__
   if (has_fast_dot_product()) return multiply_rows<kTileRows, kPackets, Part::kPair>(p, 0, col, bias);
 #endif
