@@ -17,10 +17,13 @@ bool is_among(std::string_view word, std::string_view words) {
 // With stars for its password, and for each value in its query that is named like a secret.
 std::string without_secrets(std::string url) {
   const size_t host = url.find("://") + 3;
-  // People leave '/' and '@' in a password unescaped.
+  // People leave '/' and '@' in a password unescaped, so it reaches to the last '@', unless that is in a path.
   const size_t at = url.rfind('@');
-  if (const size_t colon = url.find(':', host); at != std::string::npos && colon < at) {
-    url.replace(colon + 1, at - colon - 1, "***");
+  const size_t colon = url.find(':', host);
+  const size_t slash = url.find('/', host);
+  if (at != std::string::npos && colon < std::min(at, slash)) {
+    const bool is_port = slash < at && url.find_first_not_of("0123456789", colon + 1) == slash;
+    if (!is_port) url.replace(colon + 1, at - colon - 1, "***");
   }
   for (size_t key = url.find_first_of("?&"); key != std::string::npos; key = url.find('&', key + 1)) {
     const size_t equals = url.find_first_of("=&", key + 1);

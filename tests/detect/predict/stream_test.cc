@@ -284,7 +284,7 @@ TEST_F(Streams, DropFramesOfALiveSourceButNotOfAFileOnAServer) {
   }
   EXPECT_LT(count, 20);
   EXPECT_EQ(latest.value().frame, 39);
-  EXPECT_EQ(run({"http://" + server.host() + "/clip.mkv"}).size(), 40);
+  EXPECT_EQ(run({"http://" + server.host() + "/clip@2x.mkv"}).size(), 40);
   EXPECT_EQ(run({"http://" + server.host() + "/live"}, {.stream_buffer = true}).size(), 40);
 
   const Server photo(http_reply(contents_of("1.png")));
