@@ -17,7 +17,7 @@ struct Entry {
 constexpr Entry kCommands[] = {
     {"train", "Train a detector", train_command},
     {"val", "Score a detector on labelled images", val_command},
-    {"predict", "Find objects in images, and draw them", predict_command},
+    {"predict", "Find objects in images or video, and draw them", predict_command},
     {"export", "Write a trained detector as an ONNX file, or as a .pt file for Ultralytics", export_command},
     {"compare", "Set the scores, curves and options of runs side by side", compare_command},
     {"check", "Count what training would read from a data set, list its flaws, and draw samples", check_command},

@@ -3,7 +3,7 @@ add_compile_options(${fewer_sanitizers})
 berth_precompiled(berth_test_headers OPTIONS -O0 -fPIE HEADERS <gtest/gtest.h> <gmock/gmock.h> LIBRARIES GTest::gmock)
 
 # The tests that CI runs again under the sanitizers: the target unit_tests builds them, and they have the label `unit`.
-set(unit_tests host allocator placement runtime ops core eviction capture train fit detect torch fuzz)
+set(unit_tests host allocator placement runtime ops core eviction capture train fit detect predict torch fuzz)
 add_custom_target(unit_tests)
 
 # The tests of code with several threads, which CI runs again under ThreadSanitizer. The target thread_tests builds

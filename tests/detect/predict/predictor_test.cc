@@ -3,6 +3,7 @@
 
 #include "berth/core/ops/elementwise.h"
 #include "berth/core/ops/layout.h"
+#include "berth/host/thread_pool.h"
 #include "tests/detect/predict/fixture.h"
 #include "tests/support/test_device.h"
 
@@ -157,6 +158,27 @@ TEST(FoldedWeights, GiveTheSeparateOpsResultsInEachKindOfLayer) {
       }
     }
   }
+}
+
+TEST(FoldedWeights, GiveTheSameBitsOnAnyNumberOfThreads) {
+  const DeviceScope on("cpu");
+  Random random(3);
+  // Five lines of Winograd tiles: threads cut them in the middle, and more than five also share the channels.
+  const Tensor x = uniform({1, 18, 19, 32}, -1, 1, random);
+  const Tensor weights = uniform({72, 3, 3, 32}, -1, 1, random);
+  const Tensor ones = full({72}, 1);
+  const FoldedWeights folded;
+  const FoldedWeights::Scope scope(folded);
+  const auto run = [&](int threads) {
+    const int before = num_threads();
+    set_num_threads(threads);
+    const Tensor y = batch_norm(conv2d(x, weights, {}, {.padding = 1}), ones, ones, {ones, ones},
+                                {.training = false, .activation = Activation::kSilu});
+    set_num_threads(before);
+    return y.to_vector();
+  };
+  const std::vector<float> alone = run(1);
+  for (const int threads : {2, 3, 10, 16}) EXPECT_TRUE(run(threads) == alone) << threads;
 }
 
 TEST(FoldedWeights, MakeAConvolutionAndItsBatchNormTwoLaunches) {

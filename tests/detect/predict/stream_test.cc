@@ -182,7 +182,8 @@ TEST_F(Streams, GiveEachFrameAndWriteItsFiles) {
 }
 
 TEST_F(Streams, TurnPhoneVideosUprightAndKeepUnevenTimes) {
-  make_video("-vf 'settb=1/1000,setpts=10*N*N*N' -vsync passthrough -enc_time_base 1/1000 uneven.mp4");
+  make_video("-vf 'settb=1/1000,setpts=10*N*N*N' -enc_time_base 1/1000 -bf 0 uneven.mkv");
+  ffmpeg("-i uneven.mkv -c copy uneven.mp4");
   // The track's matrix, as a phone that is held upright writes it: a quarter turn clockwise.
   std::string bytes = contents_of("uneven.mp4");
   const std::string turn("\0\0\0\0\0\1\0\0\0\0\0\0\xFF\xFF\0\0\0\0\0\0", 20);
