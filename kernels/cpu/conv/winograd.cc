@@ -93,10 +93,13 @@ struct Square {
 // The 36 points of one tile or filter, `step` apart.
 Square<> points(float* data, int64_t step) { return {data, 6 * step, step}; }
 
-// Applies a transform along both axes.
-template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), bool kAccumulate = false, DType kFrom,
-          DType kTo>
-[[gnu::noinline]] void transform(Square<kFrom> from, Square<kTo> to) {
+// The squares come as six words, which fit in registers. As structs they would be copied through the stack, and that
+// copy would wait for all of the previous tile's stores.
+template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), bool kAccumulate, DType kFrom, DType kTo>
+[[gnu::noinline]] void transform_square(void* source, int64_t from_row_step, int64_t from_col_step, void* target,
+                                        int64_t to_row_step, int64_t to_col_step) {
+  Square<kFrom> from{source, from_row_step, from_col_step};
+  Square<kTo> to{target, to_row_step, to_col_step};
   Line<kOut> across[kIn];
   BERTH_UNROLL for (size_t i = 0; i < kIn; ++i, from.move(from.row_step)) {
     Line<kIn> row;
@@ -113,6 +116,14 @@ template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), b
       store(to.buffer(), at, kAccumulate ? result[i] + load<Packet>(to.buffer(), at) : result[i]);
     }
   }
+}
+
+// Applies a transform along both axes.
+template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), bool kAccumulate = false, DType kFrom,
+          DType kTo>
+BERTH_KERNEL void transform(const Square<kFrom>& from, const Square<kTo>& to) {
+  transform_square<kIn, kOut, kTransform, kAccumulate, kFrom, kTo>(from.data, from.row_step, from.col_step, to.data,
+                                                                   to.row_step, to.col_step);
 }
 
 // Numbers the 4x4 tiles of a batch of outputs. A line is one row of tiles in one image.
@@ -198,7 +209,7 @@ class TileReader {
   int64_t& held_;
 };
 
-Square<> from_channel(Square<> square, int64_t channel) {
+BERTH_KERNEL Square<> from_channel(Square<> square, int64_t channel) {
   square.move(channel);
   return square;
 }
@@ -218,7 +229,7 @@ void spread_input_tiles(TileReader<6>& reader, int channels, int64_t first, int6
 }
 
 template <DType kDType>
-void gather_in_place(Square<> from, Square<kDType> to, bool accumulate) {
+BERTH_KERNEL void gather_in_place(Square<> from, Square<kDType> to, bool accumulate) {
   accumulate ? transform<6, 4, gather_outputs, true>(from, to) : transform<6, 4, gather_outputs>(from, to);
 }
 
