@@ -1,6 +1,7 @@
 #include "kernels/cpu/conv/weight_gradient.h"
 
 #include <algorithm>
+#include <climits>
 
 #include "kernels/cpu/conv/correlation.h"
 
@@ -30,6 +31,15 @@ void pack(const Source& from, const Panels& layout, float* packed) {
                                packed + layout.offset(panel, row), width);
     }
   }
+}
+
+// A 1x1 layer's images can be stacked, so that small ones do not make short sums. Two stacks are left to pair.
+ConvShape with_images_joined(ConvShape shape) {
+  const int stacks = shape.batch % 2 == 0 ? 2 : 1;
+  if (int64_t{shape.batch} * shape.y.in > INT_MAX) return shape;
+  shape.y.in = shape.y.out = shape.batch / stacks * shape.y.in;
+  shape.batch = stacks;
+  return shape;
 }
 
 }  // namespace
@@ -66,19 +76,25 @@ GradientShares::Share GradientShares::operator[](int64_t task) const {
 
 void GradientShares::finish() const {
   const int64_t columns = blocks_ * kernel_.shape.groups;
-  parallel_for(columns * taps_, [&](int64_t task, int /*thread*/) {
-    const Share share = (*this)[task / taps_];
-    const int64_t tap = task % taps_;
-    const int64_t length = share.channels * pitch();
-    float* total = share.sums + tap * length;
-    for (int64_t split = 1; split < splits_; ++split) add_to(total, total + split * columns * size(), length);
+  constexpr int64_t kChannels = 32;
+  const int64_t slices = divide_up(block_, kChannels);
+  parallel_for(columns * taps_ * slices, [&](int64_t task, int /*thread*/) {
+    const Share share = (*this)[task / slices / taps_];
+    const int64_t tap = task / slices % taps_;
+    const int64_t first = task % slices * kChannels;
+    const int64_t channels = std::min(kChannels, share.channels - first);
+    if (channels <= 0) return;
+    float* total = share.sums + (tap * share.channels + first) * pitch();
+    for (int64_t split = 1; split < splits_; ++split) {
+      add_to(total, total + split * columns * size(), channels * pitch());
+    }
     float* to = kernel_.dweights + (share.group * out_channels_ * taps_ + tap) * in_channels_ + share.first_channel;
-    transpose({{total}, pitch()}, share.channels, out_channels_, to, taps_ * in_channels_, kernel_.accumulate);
+    transpose({{total}, pitch()}, channels, out_channels_, to + first, taps_ * in_channels_, kernel_.accumulate);
   });
 }
 
 void weight_gradient_directly(const ConvWeightGradient& kernel, const ComputedOperands& computed, Scratch& scratch) {
-  const ConvShape& shape = kernel.shape;
+  const ConvShape shape = kernel.shape.is_pointwise() ? with_images_joined(kernel.shape) : kernel.shape;
   const auto y = CorrelationAxis::forward(shape.y);
   const auto x = CorrelationAxis::forward(shape.x);
   const int in_channels = shape.in_channels / shape.groups;

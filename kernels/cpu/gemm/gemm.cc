@@ -35,7 +35,7 @@ BERTH_KERNEL Packet add_product(Packet sum, Packet a, Packet b) {
 
 template <Part kPart, int kRows, int kPackets>
 BERTH_KERNEL void add_products(const Product& p, const float* const (&left)[kRows], const float* right,
-                               Packet (&sums)[kRows][kPackets]) {
+                               const float* ahead, Packet (&sums)[kRows][kPackets]) {
   const int64_t step = p.left_step;
   for (int64_t run = 0; run < p.runs; ++run) {
     int64_t at = p.run_starts[run];
@@ -47,6 +47,8 @@ BERTH_KERNEL void add_products(const Product& p, const float* const (&left)[kRow
         const Packet value = take<kPart>(Packet(left[i][at]));
         BERTH_UNROLL for (int j = 0; j < kPackets; ++j) sums[i][j] = add_product<kPart>(sums[i][j], value, columns[j]);
       }
+      if constexpr (kPackets > 2) __builtin_prefetch(ahead, 0, 2);
+      ahead += kLanes;
       at += step;
       right += kPackets * kLanes;
     } while (right != end);
@@ -75,15 +77,15 @@ template <int kPackets>
 }
 
 template <int kRows, int kPackets, Part... kPasses>
-BERTH_KERNEL void multiply_tile(const Product& p, int64_t row, int64_t col, const float* right, const Packet* bias,
-                                bool plain) {
+BERTH_KERNEL void multiply_tile(const Product& p, int64_t row, int64_t col, const float* right, const float* ahead,
+                                const Packet* bias, bool plain) {
   Packet sums[kRows][kPackets];
   const float* left[kRows];
   BERTH_UNROLL for (int i = 0; i < kRows; ++i) {
     left[i] = p.left + p.left_rows[row + i];
     BERTH_UNROLL for (int j = 0; j < kPackets; ++j) sums[i][j] = bias[j];
   }
-  (add_products<kPasses>(p, left, right, sums), ...);
+  (add_products<kPasses>(p, left, right, ahead, sums), ...);
 
   if (!plain) {
     Packet tile[kRows * kPackets];
@@ -116,7 +118,10 @@ template <int kRows, int kPackets, Part... kPasses>
   const int64_t end = p.rows - (kRows == kTileRows && p.rows > kRows && p.rows % kRows == 2 ? 8 : 0);
   for (; row + kRows <= end; row += kRows) {
     if (p.prefetcher != nullptr) p.prefetcher->advance(p.panels.depth * kRows * kPackets * kLanes);
-    multiply_tile<kRows, kPackets, kPasses...>(p, row, col, right, bias, plain);
+    // The first tiles each prefetch a part of the next panel, which follows this one in memory.
+    const int64_t part = row / kTileRows;
+    const float* ahead = right + (part < kPackets ? kPackets + part : 0) * p.panels.depth * kLanes;
+    multiply_tile<kRows, kPackets, kPasses...>(p, row, col, right, ahead, bias, plain);
   }
   if constexpr (kRows > 1) {
     if (row < p.rows) multiply_rows<kRows == kTileRows ? 4 : kRows - 1, kPackets, kPasses...>(p, row, col, bias);

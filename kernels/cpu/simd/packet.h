@@ -98,6 +98,18 @@ BERTH_KERNEL Register log_of(Register x) {
   return ((x > 0) & (x < INFINITY)) ? result : special;
 }
 
+// As std::max and std::min, which give x if either is NaN. Against a constant, GCC would compare and then blend.
+#if defined(__AVX512F__)
+BERTH_KERNEL Register larger(Register x, Register y) { return _mm512_max_ps(y, x); }
+BERTH_KERNEL Register smaller(Register x, Register y) { return _mm512_min_ps(y, x); }
+#elif defined(__AVX2__)
+BERTH_KERNEL Register larger(Register x, Register y) { return _mm256_max_ps(y, x); }
+BERTH_KERNEL Register smaller(Register x, Register y) { return _mm256_min_ps(y, x); }
+#else
+BERTH_KERNEL Register larger(Register x, Register y) { return x < y ? y : x; }
+BERTH_KERNEL Register smaller(Register x, Register y) { return y < x ? y : x; }
+#endif
+
 // N registers. Several share a kernel's overhead, and each step is issued for all of them before the next, which hides
 // the latency of long chains such as exp.
 //
@@ -166,8 +178,8 @@ struct Packets {
   friend BERTH_KERNEL Packets operator*(Packets a, Packets b) { return each([](R x, R y) { return x * y; }, a, b); }
   friend BERTH_KERNEL Packets operator/(Packets a, Packets b) { return each([](R x, R y) { return x / y; }, a, b); }
   friend BERTH_KERNEL Packets operator-(Packets a) { return each([](R x) { return -x; }, a); }
-  friend BERTH_KERNEL Packets max(Packets a, Packets b) { return each([](R x, R y) { return x < y ? y : x; }, a, b); }
-  friend BERTH_KERNEL Packets min(Packets a, Packets b) { return each([](R x, R y) { return y < x ? y : x; }, a, b); }
+  friend BERTH_KERNEL Packets max(Packets a, Packets b) { return each([](R x, R y) { return larger(x, y); }, a, b); }
+  friend BERTH_KERNEL Packets min(Packets a, Packets b) { return each([](R x, R y) { return smaller(x, y); }, a, b); }
   friend BERTH_KERNEL Packets abs(Packets a) { return each([](R x) { return simd::pabs(x); }, a); }
   friend BERTH_KERNEL Packets sqrt(Packets a) { return each([](R x) { return simd::psqrt(x); }, a); }
   // clang-format on
