@@ -16,13 +16,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from . import checks, memory, runs, speed
+from . import checks, library, memory, runs, speed
 from .host import BUNDLE, Host
 from .steps import FAILED, NOT_RUN, OUT_OF_TIME, Outcome, Outcomes, Runner, Step, excerpt
 from .verdict import Row, markdown, merge
 
 VERSION = 3
-JOBS = (checks, speed, runs, memory)
+JOBS = (checks, speed, library, runs, memory)
 PARTS: dict[str, Callable[[Host], Iterator[Step]]] = {
     "devices": checks.devices,
     "tests": checks.tests,
@@ -30,6 +30,10 @@ PARTS: dict[str, Callable[[Host], Iterator[Step]]] = {
     "table_sanitizer": checks.table_sanitizer,
     "bccd": checks.bccd,
     "detectors": speed.detectors,
+    "models": library.models,
+    "ops": library.ops,
+    "model_peers": library.model_peers,
+    "other_models": library.other_models,
     **speed.CASES,
     "max_autotune": speed.max_autotune,
     "amx": speed.amx,
@@ -45,11 +49,12 @@ PARTS: dict[str, Callable[[Host], Iterator[Step]]] = {
 # Each fits one command. Only the last three wait for PyTorch to compile.
 GROUPS = {
     "check": ["devices", "tests", "bccd"],
-    "berth": ["detectors"],
+    "berth": ["detectors", "models"],
     "sanitize": ["sanitizer", "table_sanitizer"],
     "runs": ["starts", "options", "limit", "allocators", "amx", "epochs"],
     "peers": ["yolov8n_16", "yolo11n_16", "yolo26n_16"],
     "large_peers": ["yolov8n_64", "yolov8l_16", "ssd_16"],
+    "library": ["ops", "model_peers"],
 }
 
 

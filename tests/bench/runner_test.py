@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from bench.gpu_run import checks, main, memory, runs, speed, timeline
+from bench.gpu_run import checks, library, main, memory, runs, speed, timeline
 from bench.gpu_run.speed import AUTOTUNE, BERTH, EAGER, GRAPHS, TRAINER
 from bench.gpu_run.steps import FAILED, OUT_OF_TIME, PASSED, SKIPPED, Command, Outcome, Outcomes, Runner, Step
 from bench.gpu_run.verdict import MEASURED, MET, MISSED, NOT_MEASURED, Row, markdown, merge
@@ -74,6 +74,17 @@ class Verdicts(unittest.TestCase):
         self.expect(rows["BCCD beside a busy process, the first epoch"], MISSED, "2.5 s")
         self.expect(rows["A steady epoch from JPEG files"], MET, "10.00x")
         self.expect(rows["The whole run, with start-up"], MEASURED, "2.00x")
+
+    def test_the_library_is_judged_by_the_faster_peer_and_the_slowest_op(self) -> None:
+        def record(name: str, **seconds: float) -> dict[str, Any]:
+            return {"name": name, "backward": True} | {side: {"seconds": time} for side, time in seconds.items()}
+
+        outcomes = Outcomes()
+        outcomes[library.OPS] = passed([record("add", berth=1, eager=2), record("sum", berth=2, eager=1)])
+        outcomes["The GPT, 16 x 1,024, beside PyTorch"] = passed([record("gpt", berth=1, eager=2, compiled=1.2)])
+        *_, gpt, op = library.rows(outcomes)
+        self.expect(gpt, MET, "1.20x")
+        self.expect(op, MISSED, "0.50x", "sum with its gradient 0.50x; add")
 
     def test_a_suite_must_run_whole_and_clean(self) -> None:
         def row(status: str, output: str = "", **changes: Any) -> Row:
