@@ -28,6 +28,7 @@ function(berth_install_module target component)
 endfunction()
 berth_install_module(berth_cuda cuda)
 berth_install_module(berth_nccl cuda)
+berth_install_module(berth_malloc cuda)
 berth_install_module(berth_mpi mpi)
 
 if(TARGET berth_cli)

@@ -66,6 +66,8 @@ endif()
 # Everything but the module's entry point, so that tests and benchmarks can link the parts that they use.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/platform.cc)
+file(GLOB malloc_sources CONFIGURE_DEPENDS malloc/*.cc)
+list(REMOVE_ITEM sources ${malloc_sources})
 add_library(berth_cuda_parts STATIC ${sources} $<TARGET_OBJECTS:berth_cuda_kernels>)
 target_precompile_headers(berth_cuda_parts REUSE_FROM berth_library_headers)
 target_include_directories(berth_cuda_parts SYSTEM PUBLIC ${CUDNN_INCLUDE_DIR})
@@ -83,3 +85,13 @@ target_link_libraries(berth_cuda PRIVATE berth_cuda_parts)
 # For the tests.
 set_target_properties(berth_cuda PROPERTIES
   DRIVER_STUB ${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so SHARED_RUNTIME ${CUDA_cudart_LIBRARY})
+
+# The allocator's C interface. It takes only the device's memory from the parts, so it loads without cuDNN and cuBLAS.
+add_library(berth_malloc_objects OBJECT ${malloc_sources})
+target_precompile_headers(berth_malloc_objects REUSE_FROM berth_library_headers)
+target_link_libraries(berth_malloc_objects PRIVATE berth_cuda_parts)
+add_library(berth_malloc SHARED $<TARGET_OBJECTS:berth_malloc_objects>)
+target_link_libraries(berth_malloc PRIVATE berth_cuda_parts)
+target_link_options(berth_malloc PRIVATE LINKER:--as-needed LINKER:--no-undefined)
+berth_exports(berth_malloc malloc.map)
+add_dependencies(berth_backends berth_malloc)

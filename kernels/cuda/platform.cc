@@ -9,28 +9,16 @@
 namespace berth::kernels::cuda {
 namespace {
 
-CUdevice device(int ordinal) {
-  CUdevice found = 0;
-  check_driver(driver_function<PFN_cuDeviceGet_v2000>("cuDeviceGet")(&found, ordinal), "find the GPU");
-  return found;
-}
-
 cudaDeviceProp properties_of(int ordinal) {
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, ordinal), "describe the GPU");
   return card;
 }
 
-// The driver's call is used because it needs no context.
 std::vector<int> peers_of(int ordinal, int count) {
-  const auto can_access = driver_function<PFN_cuDeviceCanAccessPeer_v4000>("cuDeviceCanAccessPeer");
   std::vector<int> peers;
   for (int other = 0; other < count; ++other) {
-    int accessible = 0;
-    if (other != ordinal && can_access(&accessible, device(ordinal), device(other)) == CUDA_SUCCESS &&
-        accessible != 0) {
-      peers.push_back(other);
-    }
+    if (other != ordinal && can_access_peer(ordinal, other)) peers.push_back(other);
   }
   return peers;
 }
@@ -38,7 +26,7 @@ std::vector<int> peers_of(int ordinal, int count) {
 // Creates no context.
 PhysicalDevice describe(int ordinal, int count) {
   const cudaDeviceProp card = properties_of(ordinal);
-  const std::string uuid = uuid_of(device(ordinal));
+  const std::string uuid = uuid_of(device_of(ordinal));
   const std::string bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", card.pciDomainID, card.pciBusID, card.pciDeviceID);
   return {.description = fmt::format("device: {}, name: {}, pci bus id: {}, compute capability: {}.{}", ordinal,
                                      card.name, bus_id, card.major, card.minor),

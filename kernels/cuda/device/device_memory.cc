@@ -159,8 +159,10 @@ class DeviceMemory final : public MemorySource {
       const CallScope scope(memory_.context_);
       cudaEvent_t event = nullptr;
       check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-      event_.reset(event);
+      // If recording fails, the event must be destroyed while the context is still current.
+      decltype(event_) created(event, cudaEventDestroy);
       check(cudaEventRecord(event, memory_.native(stream)), "record an event");
+      event_ = std::move(created);
     }
 
     bool reached() override {

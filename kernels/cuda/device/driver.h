@@ -27,6 +27,19 @@ Function driver_function(const char* name) {
 // The runtime numbers its errors as the driver does.
 inline void check_driver(CUresult result, std::string_view action) { check(static_cast<cudaError_t>(result), action); }
 
+inline CUdevice device_of(int ordinal) {
+  CUdevice found = 0;
+  check_driver(driver_function<PFN_cuDeviceGet_v2000>("cuDeviceGet")(&found, ordinal), "find the GPU");
+  return found;
+}
+
+// The driver's call is used because it needs no context.
+inline bool can_access_peer(int ordinal, int peer) {
+  const auto can_access = driver_function<PFN_cuDeviceCanAccessPeer_v4000>("cuDeviceCanAccessPeer");
+  int accessible = 0;
+  return can_access(&accessible, device_of(ordinal), device_of(peer)) == CUDA_SUCCESS && accessible != 0;
+}
+
 // Under MIG this is the instance's.
 inline std::string uuid_of(CUdevice device) {
   CUuuid uuid{};

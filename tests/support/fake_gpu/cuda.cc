@@ -163,7 +163,9 @@ const std::map<std::string_view, void*> kDriver = {
        return CUDA_SUCCESS;
      })},
     {"cuMemSetAccess", entry([](CUdeviceptr address, size_t, const CUmemAccessDesc* access, size_t) {
-       client().mappings.at(address).accessible = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+       Client::Mapping& mapping = client().mappings.at(address);
+       mapping.accessible = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+       mapping.cards.insert(access->location.id);
        return card(current()).access_failure;
      })},
     {"cuMemUnmap", entry([](CUdeviceptr address, size_t bytes) {
@@ -175,6 +177,23 @@ const std::map<std::string_view, void*> kDriver = {
 // What each kernel may ask for on each card, beyond the 48 KiB that all may.
 std::mutex shared_limits_mutex;
 std::map<std::pair<int, const void*>, size_t> shared_limits;
+
+// The context of each stream that was created here, or null once it is destroyed. Tests also make up handles.
+std::mutex streams_mutex;
+auto& stream_contexts = *new std::map<cudaStream_t, CUcontext>;
+
+void note_stream(cudaStream_t stream, CUcontext context) {
+  const std::lock_guard lock(streams_mutex);
+  stream_contexts[stream] = context;
+}
+
+bool is_on_another_card(cudaStream_t stream) {
+  const std::lock_guard lock(streams_mutex);
+  const auto found = stream_contexts.find(stream);
+  if (found == stream_contexts.end()) return false;
+  require(found->second != nullptr, "a stream is used after it was destroyed");
+  return found->second != &client().contexts[current()];
+}
 
 cudaError_t in_context() {
   current();
@@ -278,6 +297,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 cudaError_t cudaDeviceSynchronize() {
   require(client().captures == 0, "the device is waited for during a capture");
   client().busy = false;
+  if (!client().busy_streams.empty()) client().busy_streams.clear();
   return in_context();
 }
 
@@ -318,6 +338,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   static std::atomic<int> recorded = 0;
+  if (is_on_another_card(stream)) return cudaErrorInvalidResourceHandle;
   event->stream = stream;
   event->capture = client().captures > 0 ? stream->capture : nullptr;
   if (event->capture != nullptr) event->nodes = stream->last_nodes;
@@ -325,7 +346,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   return in_context();
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t /*event*/) { return client().busy ? cudaErrorNotReady : in_context(); }
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return client().busy || client().busy_streams.contains(event->stream) ? cudaErrorNotReady : in_context();
+}
 
 cudaError_t cudaEventSynchronize(cudaEvent_t /*event*/) { return cudaDeviceSynchronize(); }
 
@@ -405,12 +428,14 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t instance) {
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   require(flags == cudaStreamNonBlocking, "a blocking stream holds up the host program's");
   *stream = new CUstream_st{&client().contexts[current()]};
+  note_stream(*stream, (*stream)->context);
   return cudaSuccess;
 }
 
 // The rest do no work. A test that follows the work defines its own, which take their place.
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  note_stream(stream, nullptr);
   delete stream;
   return in_context();
 }

@@ -118,6 +118,7 @@ struct Client {
   struct Mapping {
     size_t bytes = 0;
     bool accessible = false;
+    std::set<int> cards;  // That were given access.
   };
 
   CUctx_st contexts[kMaxCards];  // By CUDA's number, as are the entries.
@@ -133,6 +134,7 @@ struct Client {
   std::atomic<int> dependent_launches = 0;
   int pinned_buffers = 0;
   bool busy = false;                                         // Until it waits for the device.
+  std::set<cudaStream_t> busy_streams;                       // The same, for these alone.
   std::vector<std::pair<cudaStream_t, cudaStream_t>> waits;  // Which stream was made to wait for which.
 };
 
