@@ -46,6 +46,7 @@ std::unique_ptr<Command> bench_command();
 std::unique_ptr<Command> replay_command();
 std::unique_ptr<Command> estimate_command();
 std::unique_ptr<Command> devices_command();
+std::unique_ptr<Command> run_command();
 std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> shapes_command();
 

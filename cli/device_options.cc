@@ -4,6 +4,7 @@
 
 #include "berth/allocator/allocator.h"
 #include "berth/host/thread_pool.h"
+#include "berth/placement/cards.h"
 #include "berth/placement/config.h"
 #include "berth/placement/scope.h"
 #include "cli/frontend.h"
@@ -51,6 +52,8 @@ void DeviceOptions::declare_for_ranks(Options& options) {
   const size_t device = options.all.size();
   declare(options);
   options.all[device].meaning += ". A list, such as 0,1 or cpu,cpu, starts a rank on each";
+  options.add("wait", wait_,
+              "Wait until a GPU has room for the memory limit, or for a quarter of the card, and claim it");
   options.add("rank_timeout", rank_timeout_, "Seconds of silence after which a rank is taken for lost");
 }
 
@@ -66,6 +69,12 @@ Device DeviceOptions::open() {
 Report DeviceOptions::run_on_ranks(const std::function<Report(const World&)>& work) {
   configure_any();
   const std::vector<std::string> listed = split_devices(device_);
+  if (wait_ && launched_ranks() > 1) {
+    throw InvalidArgument(
+        "wait=true cannot hold back ranks that have started. Put `berth run wait=true` before mpirun");
+  }
+  const GpuReservation room =
+      wait_ ? wait_for_room(listed.size() > 1 ? device_ : listed[0], [] { frontend().end_if_interrupted(); }) : nullptr;
   if (listed.size() > 1 && launched_ranks() == 1) return frontend().launch_ranks(static_cast<int>(listed.size()));
   const WorldOptions options{.device = listed.size() > 1 ? device_ : listed[0],
                              .timeout_seconds = rank_timeout_,

@@ -31,6 +31,7 @@ class DeviceOptions {
   void open_placement_log();
 
   std::string device_ = "auto";
+  bool wait_ = false;
   double rank_timeout_ = WorldOptions().timeout_seconds;
   std::optional<int> threads_;
   std::optional<double> memory_fraction_;

@@ -25,6 +25,7 @@ constexpr Entry kCommands[] = {
     {"estimate", "Predict the memory of training, and the largest batch that fits", estimate_command},
     {"replay", "Run a memory trace through the allocator, and draw it", replay_command},
     {"devices", "List the cards and who uses them, and say which is the default", devices_command},
+    {"run", "Start any program on the idlest cards that have room", run_command},
     {"doctor", "Say why a GPU cannot be used, or check and time one that can", doctor_command},
     {"shapes", "Generate a small data set of coloured shapes", shapes_command},
 };
@@ -81,7 +82,8 @@ int main(int argc, char** argv) {
   using namespace berth::cli;
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   // Known before parsing, so that a mistake in the arguments is reported as JSON too.
-  prints_json() = std::find(arguments.begin(), arguments.end(), "--json") != arguments.end();
+  const auto own_end = std::find(arguments.begin(), arguments.end(), "--");
+  prints_json() = std::find(arguments.begin(), own_end, "--json") != own_end;
   try {
     return run(arguments);
   } catch (const berth::InvalidArgument& error) {

@@ -45,6 +45,10 @@ size_t edit_distance(std::string_view a, std::string_view b) {
 std::optional<std::vector<Setting>> read_settings(const Options& options, const std::vector<std::string>& arguments) {
   std::vector<Setting> settings;
   for (size_t i = 0; i < arguments.size(); ++i) {
+    if (options.command != nullptr && arguments[i] == "--") {
+      options.command->assign(arguments.begin() + static_cast<ptrdiff_t>(i) + 1, arguments.end());
+      break;
+    }
     if (arguments[i] == "-h" || arguments[i] == "--help" || arguments[i] == "help") return std::nullopt;
     const bool dashed = arguments[i].starts_with("--");
     const std::string word = arguments[i].substr(dashed ? 2 : 0);
@@ -55,6 +59,10 @@ std::optional<std::vector<Setting>> read_settings(const Options& options, const 
     if (option == nullptr && !dashed && equals == std::string::npos && !options.positional.empty()) {
       settings.push_back({options.positional, word});
       continue;
+    }
+
+    if (option == nullptr && !dashed && equals == std::string::npos && options.command != nullptr) {
+      throw InvalidArgument(fmt::format("unknown option '{0}'. Put -- before the program, as in: -- {0} ...", word));
     }
 
     const bool has_next = dashed && i + 1 < arguments.size() && !arguments[i + 1].starts_with("--");
@@ -74,7 +82,8 @@ std::optional<std::vector<Setting>> read_settings(const Options& options, const 
 }
 
 void print_help(std::string_view command, std::string_view summary, const Options& options) {
-  fmt::print("{}\nUsage: berth {} [key=value ...]\n\nOptions:\n", summary, command);
+  fmt::print("{}\nUsage: berth {} [key=value ...]{}\n\nOptions:\n", summary, command,
+             options.command != nullptr ? " -- PROGRAM [ARGUMENT ...]" : "");
   for (const Option& option : options.all) {
     fmt::print("  {:<27} {}\n", option.name + "=" + option.default_text, option.meaning);
   }

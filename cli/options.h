@@ -69,6 +69,8 @@ class Options {
 
   std::vector<Option> all;
   std::string positional;  // The option that a bare word sets, if any.
+  // If set, it gets the words after `--` as they are.
+  std::vector<std::string>* command = nullptr;
 };
 
 struct Setting {

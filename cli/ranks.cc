@@ -114,7 +114,9 @@ Report launch_ranks(int count) {
   // Quiet, as its remarks on a failed rank would bury the rank's own. Open MPI 4 reads the first, and 5 the second.
   constexpr std::array kQuiet = {"OMPI_MCA_orte_execute_quiet", "PRTE_MCA_prte_execute_quiet"};
   for (const char* name : kQuiet) setenv(name, "1", /*overwrite=*/0);
-  start_mpirun(count, own_command_line());
+  Words command = own_command_line();
+  command.emplace_back("--wait=false");  // This process has done any waiting.
+  start_mpirun(count, command);
   for (const char* name : kQuiet) unsetenv(name);
   defer_interruption();
   std::signal(SIGTSTP, suspend_with_ranks);

@@ -103,7 +103,7 @@ kernels::Backend& Family::open(Hardware& hardware) {
   if (hardware.backend != nullptr) return *hardware.backend;
   // Hold the lease in a local, so that it is released if opening the card throws.
   std::optional<GpuLease> claim = std::exchange(hardware.claim, std::nullopt);
-  for (int i = 0; !claim && i < kMaxClaimAttempts; ++i) claim = GpuLease::take(count_claims(hardware.facts.uuid));
+  if (!claim) claim = GpuLease::take_any(hardware.facts.uuid);
   hardware.backend = platform_->open(hardware.index);
   hardware.claim = std::move(claim);
   return *hardware.backend;

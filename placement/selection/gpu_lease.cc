@@ -1,45 +1,23 @@
 #include "placement/selection/gpu_lease.h"
 
 #include <fmt/core.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
-#include <cstddef>
+
+#include "host/memory_claims.h"
 
 namespace berth::placement {
 namespace {
 
 constexpr int kPlaces = 64;
 
-// The 1 in the name is the version of this naming scheme.
 std::string claim_name(const std::string& uuid, std::string_view kind, int number) {
-  return fmt::format("berth/1/{}/{}/{}", uuid, kind, number);
-}
-
-// Calls bind or connect. An address that starts with a zero byte is abstract.
-int at_name(int (*call)(int, const sockaddr*, socklen_t), int descriptor, const std::string& name) {
-  sockaddr_un address{.sun_family = AF_UNIX};
-  const size_t length =
-      offsetof(sockaddr_un, sun_path) + 1 + name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
-  return call(descriptor, reinterpret_cast<const sockaddr*>(&address), length) == 0 ? 0 : errno;
+  return fmt::format("{}/{}/{}", uuid, kind, number);
 }
 
 }  // namespace
-
-LocalSocket::LocalSocket() : descriptor_(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0)) {
-  shutdown(descriptor_, SHUT_RD);
-}
-
-LocalSocket::~LocalSocket() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
-int LocalSocket::take_name(const std::string& name) const { return at_name(bind, descriptor_, name); }
-
-// Connecting a datagram socket only looks up the name, and sends nothing.
-bool LocalSocket::sees_name(const std::string& name) const { return at_name(connect, descriptor_, name) == 0; }
 
 ClaimCount count_claims(const std::string& uuid) {
   ClaimCount count{.uuid = uuid};
@@ -59,12 +37,28 @@ ClaimCount count_claims(const std::string& uuid) {
 
 bool has_claim(const std::string& uuid, int pid) { return LocalSocket().sees_name(claim_name(uuid, "pid", pid)); }
 
+// The memory claim is checked too, since the lease's name could be that of a process in another PID namespace.
+bool inherited_lease(const std::string& uuid) {
+  return has_claim(uuid, getpid()) && std::ranges::count(memory_claims(uuid), getpid(), &MemoryClaim::pid) > 0;
+}
+
 std::optional<GpuLease> GpuLease::take(const ClaimCount& count) {
   GpuLease claim;
-  if (!count.first_free) return claim;
+  if (!count.first_free || inherited_lease(count.uuid)) return claim;
   if (claim.place_.take_name(claim_name(count.uuid, "place", *count.first_free)) == EADDRINUSE) return std::nullopt;
   claim.owner_.take_name(claim_name(count.uuid, "pid", getpid()));
   return claim;
+}
+
+std::optional<GpuLease> GpuLease::take_any(const std::string& uuid) {
+  std::optional<GpuLease> lease;
+  for (int i = 0; !lease && i < kMaxClaimAttempts; ++i) lease = take(count_claims(uuid));
+  return lease;
+}
+
+void GpuLease::keep_across_exec() {
+  place_.keep_across_exec();
+  owner_.keep_across_exec();
 }
 
 }  // namespace berth::placement

@@ -1,15 +1,14 @@
 // How Berth's processes tell each other which cards they have taken, in the seconds before the driver shows it.
 //
-// A claim is a name in Linux's abstract socket namespace, one of 64 for each card. Binding a name is atomic and open to
-// every user, the kernel frees it when the process ends in any way, and there is no file to own, clean up or replace
-// with a link. Nothing is ever sent or received, and nobody waits. A user who binds these names can make a card look
-// busy, as they could by using it. Where sockets are forbidden, or between network namespaces, cards just look
+// A lease is a local name (host/local_socket.h), one of 64 for each card, and nobody waits for one. A user who binds
+// these names can make a card look busy, as they could by using it. Where names are not seen, cards just look
 // unclaimed.
 #pragma once
 
 #include <optional>
 #include <string>
-#include <utility>
+
+#include "host/local_socket.h"
 
 namespace berth::placement {
 
@@ -24,31 +23,18 @@ struct ClaimCount {
 
 ClaimCount count_claims(const std::string& uuid);
 bool has_claim(const std::string& uuid, int pid);
-
-// A local datagram socket, or none if the system refuses one. Programs that this one executes do not inherit it.
-class LocalSocket {
- public:
-  LocalSocket();
-  ~LocalSocket();
-  LocalSocket(LocalSocket&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  LocalSocket& operator=(LocalSocket&& other) noexcept {
-    std::swap(descriptor_, other.descriptor_);
-    return *this;
-  }
-
-  // Returns errno, or zero.
-  int take_name(const std::string& name) const;
-  bool sees_name(const std::string& name) const;
-
- private:
-  int descriptor_;
-};
+// Whether this process has a lease on the card from the `berth run` that became this program.
+bool inherited_lease(const std::string& uuid);
 
 class GpuLease {
  public:
   // Returns nullopt if `count` is out of date: every process takes the first free name, so another has then taken it.
   // If claims are impossible here, it returns a lease that holds nothing.
   static std::optional<GpuLease> take(const ClaimCount& count);
+  // Counts and takes until that succeeds.
+  static std::optional<GpuLease> take_any(const std::string& uuid);
+
+  void keep_across_exec();
 
  private:
   LocalSocket place_;

@@ -1,11 +1,13 @@
 #include "placement/selection/ranking.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <tuple>
 
 #include "berth/host/bytes.h"
+#include "host/memory_claims.h"
 #include "placement/memory_budget.h"
 
 namespace berth::placement {
@@ -29,46 +31,86 @@ CardState state_of(const Hardware& card, const kernels::CardStatus& status) {
 
 // Every claim counts as a job, since the reported load lags behind a job's start. Other compute processes count unless
 // the card is idle. Load with no visible process counts as one job, since a container may hide the process.
-int count_jobs(const Candidate& card) {
+int count_jobs(const Candidate& card, const std::vector<MemoryClaim>& memory) {
   if (card.status.load.value_or(100) < kLoadStep) return card.claims.taken;
   int jobs = card.claims.taken;
   for (const kernels::CardProcess& process : card.status.processes) {
-    if (process.computes && !has_claim(card.claims.uuid, process.pid)) ++jobs;
+    // `berth run` holds the lease for all of its program's processes.
+    const auto is_its_job = [&](const MemoryClaim& claim) { return descends_from(process.pid, claim.pid); };
+    if (process.computes && !has_claim(card.claims.uuid, process.pid) && std::ranges::none_of(memory, is_its_job))
+      ++jobs;
   }
   return std::max(jobs, card.status.load ? 1 : 0);
+}
+
+// A claim that this process or one of its ancestors made is there for this process to use.
+size_t promised_memory(const Candidate& card, const std::vector<MemoryClaim>& memory) {
+  size_t promised = 0;
+  for (const MemoryClaim& claim : memory) {
+    if (descends_from(getpid(), claim.pid)) continue;
+    size_t allocated = 0;
+    for (const kernels::CardProcess& process : card.status.processes) {
+      if (descends_from(process.pid, claim.pid)) allocated += process.bytes.value_or(0);
+    }
+    promised += claim.bytes - std::min(claim.bytes, allocated);
+  }
+  return promised;
+}
+
+size_t wanted_memory(const Hardware& card, size_t total) {
+  const bool has_limit = card.settings->fraction || card.settings->limit;
+  // Ask for at most 90% of the card, since no card is ever wholly free.
+  return has_limit ? std::min(process_budget(*card.settings, total), total / 10 * 9) : total / 4;
 }
 
 // The sort key of a card. The lowest is the best.
 auto standing(const Candidate& card) {
   const kernels::CardStatus& status = card.status;
-  const auto free_gib = static_cast<int64_t>(status.memory ? status.memory->free / kGiB : 0);
-  return std::tuple(card.hardware->backend == nullptr, card.state, !card.has_room(), card.jobs, card.claims.taken,
-                    status.load.value_or(0) / kLoadStep, computing_processes(status), -free_gib, card.order);
+  const auto free_gib = static_cast<int64_t>(status.memory ? card.available() / kGiB : 0);
+  return std::tuple(card.hardware->backend == nullptr, !card.hardware->claim, card.state, !card.has_room(), card.jobs,
+                    card.claims.taken, status.load.value_or(0) / kLoadStep, computing_processes(status), -free_gib,
+                    card.order);
 }
 
 }  // namespace
 
 Candidate::Candidate(Hardware& card)
-    : hardware(&card), status(kernels::card_status(card.facts.uuid)), state(state_of(card, status)) {}
+    : hardware(&card),
+      status(kernels::card_status(card.facts.uuid)),
+      state(state_of(card, status)),
+      wanted(wanted_memory(card, total())) {}
 
-bool Candidate::has_room() const {
-  if (!status.memory || hardware->backend != nullptr) return true;
-  const size_t total = status.memory->total;
-  const bool has_limit = hardware->settings->fraction || hardware->settings->limit;
-  // Ask for at most 90% of the card, since no card is ever wholly free.
-  return status.memory->free >= (has_limit ? std::min(process_budget(*hardware), total / 10 * 9) : total / 4);
+size_t Candidate::total() const { return status.memory ? status.memory->total : hardware->facts.total_memory; }
+
+size_t Candidate::available() const {
+  size_t free = status.memory ? status.memory->free : total();
+  for (const kernels::CardProcess& process : status.processes) {
+    if (process.pid == getpid()) free += process.bytes.value_or(0);
+  }
+  return free - std::min(free, promised);
+}
+
+bool Candidate::is_open_to_jobs() const {
+  return state == CardState::kReady && (status.mode != kernels::ComputeMode::kExclusive || claims.taken == 0);
+}
+
+bool Candidate::has_room() const { return hardware->backend != nullptr || hardware->claim || available() >= wanted; }
+
+std::string Candidate::facts() const {
+  std::string text;
+  const auto add = [&](const std::string& fact) { text += (text.empty() ? ": " : ", ") + fact; };
+  if (status.load) add(fmt::format("{}% load", *status.load));
+  if (status.memory) add(format_bytes(available()) + " free");
+  if (jobs > 0) add(fmt::format("{} other job{}", jobs, jobs == 1 ? "" : "s"));
+  return text;
 }
 
 std::string Candidate::reason(size_t among) const {
   if (hardware->backend != nullptr) return "this process already uses it";
-  std::string facts;
-  const auto add = [&](const std::string& fact) { facts += (facts.empty() ? ": " : ", ") + fact; };
-  if (status.load) add(fmt::format("{}% load", *status.load));
-  if (status.memory) add(format_bytes(status.memory->free) + " free");
-  if (jobs > 0) add(fmt::format("{} other job{}", jobs, jobs == 1 ? "" : "s"));
-  if (state != CardState::kReady) return fmt::format("no GPU is ready, and it is the best of {}{}", among, facts);
-  if (among == 1) return "it is the only GPU" + facts;
-  return fmt::format("it is the idlest usable GPU of {}{}{}", among, has_room() ? "" : ", though none has room", facts);
+  if (state != CardState::kReady) return fmt::format("no GPU is ready, and it is the best of {}{}", among, facts());
+  if (among == 1) return "it is the only GPU" + facts();
+  return fmt::format("it is the idlest usable GPU of {}{}{}", among, has_room() ? "" : ", though none has room",
+                     facts());
 }
 
 std::vector<Candidate> candidates_of(Family& gpus) {
@@ -82,8 +124,12 @@ std::vector<Candidate> candidates_of(Family& gpus) {
 
 void rank(std::vector<Candidate>& candidates) {
   for (Candidate& card : candidates) {
-    card.claims = count_claims(card.hardware->facts.uuid);
-    card.jobs = count_jobs(card);
+    const std::string& uuid = card.hardware->facts.uuid;
+    const std::vector<MemoryClaim> memory = memory_claims(uuid);
+    card.claims = count_claims(uuid);
+    if (card.claims.taken > 0 && (card.hardware->claim || inherited_lease(uuid))) --card.claims.taken;
+    card.jobs = count_jobs(card, memory);
+    card.promised = promised_memory(card, memory);
   }
   std::sort(candidates.begin(), candidates.end(),
             [](const Candidate& a, const Candidate& b) { return standing(a) < standing(b); });

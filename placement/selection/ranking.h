@@ -10,17 +10,27 @@ namespace berth::placement {
 struct Candidate {
   explicit Candidate(Hardware& card);
 
-  // Whether the card's free memory covers the process's limit or, if there is no limit, a quarter of the card.
+  size_t total() const;
+  // The free memory that is not promised, and what this process already holds.
+  size_t available() const;
+  // Whether a new process could open the card.
+  bool is_open_to_jobs() const;
+  bool can_start_job() const { return is_open_to_jobs() && available() >= wanted; }
+  // Whether that much is available, or this process has already taken the card.
   bool has_room() const;
+  // Such as ": 0% load, 79.2 GiB free". Empty if nothing is known.
+  std::string facts() const;
   // Explains why rank() put this card first among `among` cards.
   std::string reason(size_t among) const;
 
   Hardware* hardware;
   kernels::CardStatus status;
   CardState state;
+  size_t wanted;     // The process's limit or, if there is no limit, a quarter of the card.
   size_t order = 0;  // Among the visible cards. It breaks ties.
   // Set by rank().
-  ClaimCount claims;
+  ClaimCount claims;    // Without this process's own lease.
+  size_t promised = 0;  // The memory that other jobs have claimed and not yet allocated.
   int jobs = 0;
 };
 

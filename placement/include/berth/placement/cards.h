@@ -1,6 +1,8 @@
-// The machine's NVIDIA cards and who uses them. Thread-safe. Nothing here opens or claims a card, or fixes a setting.
+// The machine's NVIDIA cards and who uses them. Thread-safe. Nothing here opens a card.
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -43,6 +45,28 @@ struct CardSurvey {
   std::string default_reason;
 };
 
+// Claims no card, and fixes no setting.
 CardSurvey survey_cards();
+
+struct GpuRequest {
+  int count = 1;
+  // What must be free on each card, in bytes. By default this process's fraction or limit, or a quarter of the card.
+  std::optional<size_t> memory;
+  bool wait = false;  // For room, without a time limit. The log says for what.
+};
+
+// Claims the idlest cards that have room, and replaces this process with `command`, which sees only those cards. The
+// claims last until the program and its children have ended. Until the program has allocated its memory, other Berth
+// processes count that memory as taken. Throws DeviceError if there is no room and the request does not wait, or if
+// there never can be. Throws FileError if the program cannot be executed.
+[[noreturn]] void run_on_gpus(std::vector<std::string> command, const GpuRequest& request);
+
+// The memory stays claimed for as long as this lives.
+using GpuReservation = std::shared_ptr<const void>;
+
+// Waits until what a user's `device=` means has room for this process, and claims that room. That is any one card for
+// "auto", which default_device() then takes, and otherwise each card that is named. The CPU always has room.
+// `while_waiting` is called four times a second, and may throw.
+[[nodiscard]] GpuReservation wait_for_room(std::string_view device, const std::function<void()>& while_waiting = {});
 
 }  // namespace berth

@@ -24,7 +24,7 @@ target_link_libraries(malloc_over_fake PRIVATE ${over_the_fake})
 target_link_options(malloc_over_fake PRIVATE LINKER:-soname,libcuda.so.1)
 
 find_package(nlohmann_json 3 REQUIRED)
-berth_test(cuda_server SOURCES server_test.cc LIBRARIES nlohmann_json::nlohmann_json)
+berth_test(cuda_server SOURCES server_test.cc run_test.cc LIBRARIES nlohmann_json::nlohmann_json)
 add_dependencies(cuda_server_test berth_cli cuda_over_fake)
 target_include_directories(cuda_server_test SYSTEM PRIVATE $<TARGET_PROPERTY:berth_cuda_parts,INTERFACE_INCLUDE_DIRECTORIES>)
 get_target_property(stub berth_cuda DRIVER_STUB)
