@@ -131,7 +131,9 @@ std::string explain_failure(const Pool& pool, const AllocatorStats& stats, std::
   if (stats.pinned > 0) text += fmt::format(", locked by a replay {}", format_bytes(stats.pinned));
   if (stats.in_use > 0) text += "\n  In use by: " + describe_holders(stats);
   if (stats.outside > 0) {
-    text += fmt::format("\n  Context and libraries, within the limit: {}", format_bytes(stats.outside));
+    text += fmt::format("\n  {}, within the limit: {}",
+                        pool.source().is_host_memory() ? "Cached images" : "Context and libraries",
+                        format_bytes(stats.outside));
   }
   if (device.free_bytes) {
     text += fmt::format("\n  Device: {} free of {}", format_bytes(*device.free_bytes),

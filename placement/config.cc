@@ -125,6 +125,13 @@ void change_memory_limit(std::string_view type, std::optional<double> fraction, 
   for (const auto& [allocator, bytes] : new_limits) allocator->set_limit(bytes);
 }
 
+bool has_memory_limit(std::string_view type) {
+  const Registry::Locked registry;
+  const MemorySettings& settings =
+      registry->family(type).type() == "CPU" ? registry->cpu_settings : registry->accelerator_settings;
+  return settings.fraction || settings.limit;
+}
+
 RunLength::RunLength(int64_t steps) : was_long_(kernels::exchange_long_run(steps >= kStepsThatRepayTuning)) {}
 RunLength::~RunLength() { kernels::exchange_long_run(was_long_); }
 

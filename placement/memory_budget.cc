@@ -7,6 +7,7 @@
 #include "berth/host/error.h"
 #include "berth/host/log.h"
 #include "host/environment.h"
+#include "host/memory_charge.h"
 
 namespace berth::placement {
 namespace {
@@ -33,7 +34,10 @@ class DeviceSource : public MemorySource {
     whole_->synchronize();
   }
   // The context and the other pools of a split device do not count against the limit of one part.
-  size_t outside_bytes() override { return state_.hardware->is_split() ? 0 : whole_->outside_bytes(); }
+  size_t outside_bytes() override {
+    if (state_.hardware->is_split()) return 0;
+    return whole_->outside_bytes() + (state_.hardware->type == "CPU" ? MemoryCharge::total() : 0);
+  }
   Occupancy occupancy() override { return whole_->occupancy(); }
 
  private:

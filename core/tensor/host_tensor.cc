@@ -70,7 +70,7 @@ void HostTensor::read(std::span<std::byte> destination) const {
   copy(destination.data(), memory_.get() + offset_, merged_axes(shape_, strides_, element_bytes));
 }
 
-std::vector<HostTensor> copy_to_host(std::span<const Tensor> tensors) {
+std::vector<HostTensor> copy_to_host(std::span<const Tensor> tensors, HostCopy copy) {
   struct Part {
     const Storage* storage;
     Footprint bytes;
@@ -84,7 +84,15 @@ std::vector<HostTensor> copy_to_host(std::span<const Tensor> tensors) {
     copies[i].shape_ = tensor.shape();
     copies[i].strides_ = tensor.strides();
     copies[i].dtype_ = tensor.dtype();
-    if (tensor.numel() > 0) parts.push_back({tensor.impl().storage.get(), footprint(tensor), &copies[i]});
+    if (tensor.numel() == 0) continue;
+    const std::shared_ptr<Storage>& storage = tensor.impl().storage;
+    if (copy == HostCopy::kAvoid && storage->device().type() == "CPU" && !storage->device().is_dry_run()) {
+      storage->device().synchronize();
+      copies[i].memory_ = {storage, storage->data()};
+      copies[i].offset_ = footprint(tensor).begin;
+    } else {
+      parts.push_back({storage.get(), footprint(tensor), &copies[i]});
+    }
   }
   std::sort(parts.begin(), parts.end(), [](const Part& a, const Part& b) {
     return a.storage != b.storage ? std::less()(a.storage, b.storage) : a.bytes.begin < b.bytes.begin;

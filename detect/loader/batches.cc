@@ -10,17 +10,17 @@
 #include "berth/allocator/memory_source.h"
 #include "berth/host/bytes.h"
 #include "berth/host/error.h"
+#include "detect/loader/cache_budget.h"
+#include "detect/loader/shared_images.h"
 #include "host/divide_up.h"
+#include "host/memory_claims.h"
 #include "host/require_range.h"
 #include "host/text.h"
 
 namespace berth::detect {
 namespace {
 
-// Mosaic and mixup take their other images from this many that came just before in the epoch. Without the cache, a
-// sample then costs one decode and not four. They take every eighth, so that the same holds on each of 2, 4 or 8
-// shards.
-constexpr int64_t kPartnerWindow = 128;
+// A sample's partners are every eighth image of the window, so that each of 2, 4 or 8 shards has read them itself.
 constexpr int64_t kPartnerStep = 8;
 constexpr int kMaxBatchSize = 1 << 16;
 
@@ -68,19 +68,35 @@ class ImageCache {
       : images_(std::move(images)) {
     require_range("imgsz", imgsz, 1, kMaxImgsz);
     for (const LabelledImage& image : images_) bytes_ += sizes_.emplace_back(scaled(image.size)).pixels() * 3;
-    if (bytes_ / std::max(shards, 1) <= budget) all_ = ImageSlots(size());
+    bytes_ /= std::max(shards, 1);
+    if (bytes_ <= budget) all_ = ImageSlots(size());
+  }
+
+  // Collective, and before any image is asked for. Replaces this process's own cache with one for the machine.
+  void share(int64_t budget, const World& world) {
+    all_.clear();
+    shared_ = SharedImages::create(sizes_, budget, world);
+    if (shared_) bytes_ /= shared_->sharers();
   }
 
   const std::vector<LabelledImage>& images() const { return images_; }
   int64_t size() const { return std::ssize(images_); }
-  bool keeps_all() const { return !all_.empty(); }
+  bool keeps_all() const { return !all_.empty() || shared_; }
   int64_t bytes_when_full() const { return keeps_all() ? bytes_ : 0; }
   ImageSize scaled_size(int64_t index) const { return sizes_[index]; }
 
   // Goes through `recent`, if there is one, unless all are kept.
   std::shared_ptr<const Image> get(int64_t index, ImageSlot* recent = nullptr) {
     ImageSlot once;
-    return (keeps_all() ? all_[index] : recent != nullptr ? *recent : once).get(images_[index], sizes_[index]);
+    return (!all_.empty() ? all_[index] : recent != nullptr ? *recent : once).get(images_[index], sizes_[index]);
+  }
+
+  // The same, also for a shared cache. The view is valid while `held` keeps what this adds to it.
+  ImageView view(int64_t index, ImageSlot* recent, std::vector<std::shared_ptr<const Image>>& held) {
+    if (const auto stored = shared_ ? shared_->find(index) : std::nullopt) return *stored;
+    const Image* image = held.emplace_back(get(index, recent)).get();
+    if (shared_) shared_->store(index, *image);
+    return image;
   }
 
   // Slots for an epoch's recent images. They pass to the next epoch, which saves freeing and faulting in their memory.
@@ -93,8 +109,9 @@ class ImageCache {
  private:
   std::vector<LabelledImage> images_;
   std::vector<ImageSize> sizes_;
-  int64_t bytes_ = 0;
+  int64_t bytes_ = 0;  // This process's part.
   ImageSlots all_;
+  std::unique_ptr<SharedImages> shared_;
   std::mutex mutex_;
   std::shared_ptr<ImageSlots> recent_;
 };
@@ -142,7 +159,8 @@ class Epoch {
         options_(options),
         order_(permutation(cache_->size(), options.seed, options.epoch)),
         recent_(cache_->recent_slots(
-            !mixes() || augment_.mosaic + augment_.mixup + augment_.cutmix == 0
+            !mixes() || augment_.mosaic + augment_.mixup + augment_.cutmix == 0 || cache_->keeps_all() ||
+                    !data.keep_recent
                 ? 0
                 : std::min(cache_->size(), kPartnerWindow + int64_t{depth} * options.batch_size))) {
     if (data.rect) order_ = grouped_by_shape(std::move(order_), cache_->images(), options);
@@ -205,8 +223,8 @@ class Epoch {
     std::vector<AugmentInput> inputs;
     for (const int64_t source : with_partners(position, own + mixed + cut, random)) {
       const int64_t index = order_[source];
-      held.push_back(cache_->get(index, recent_->empty() ? nullptr : &(*recent_)[source % recent_->size()]));
-      inputs.push_back({&cache_->images()[index], held.back().get()});
+      ImageSlot* recent = recent_->empty() ? nullptr : &(*recent_)[source % recent_->size()];
+      inputs.push_back({&cache_->images()[index], cache_->view(index, recent, held)});
     }
     std::vector<Label> labels = plan_sample(std::span(inputs).first(own), std::span(inputs).subspan(own, mixed), size,
                                             augment_, random, planned);
@@ -268,11 +286,15 @@ EvaluationBatch evaluation_batch(ImageCache& cache, std::span<const int64_t> who
 
 }  // namespace
 
-int64_t default_cache_bytes() { return static_cast<int64_t>(available_host_memory() / 2); }
+int64_t default_cache_bytes() {
+  size_t bytes = available_host_memory() / 2;
+  for (const MemoryClaim& claim : memory_claims(host_memory_resource())) bytes -= std::min(bytes, claim.bytes);
+  return static_cast<int64_t>(bytes);
+}
 
-int64_t parse_cache(const std::string& text) {
+int64_t parse_cache(const std::string& text, int64_t automatic) {
   const std::string word = lowercase(text);
-  if (word == "auto" || word == "true" || word == "ram") return default_cache_bytes();
+  if (word == "auto" || word == "true" || word == "ram") return automatic;
   if (word == "false") return 0;
   try {
     return static_cast<int64_t>(std::min<size_t>(parse_bytes(text), INT64_MAX));
@@ -295,6 +317,11 @@ TrainingData::TrainingData(std::vector<LabelledImage> images, const TrainingData
   if (options.rect && options.augment.framing == Framing::kRandomCrop) {
     throw InvalidArgument("rect keeps the images' shapes, and this detector stretches them to a square");
   }
+}
+
+TrainingData::TrainingData(std::vector<LabelledImage> images, const TrainingDataOptions& options, const World& world)
+    : TrainingData(std::move(images), options) {
+  if (world.size() > 1) images_->share(options.cache_bytes, world);
 }
 
 int64_t TrainingData::size() const { return images_->size(); }
@@ -325,6 +352,8 @@ EvaluationData::EvaluationData(std::vector<LabelledImage> images, const Evaluati
 }
 
 const std::vector<LabelledImage>& EvaluationData::images() const { return images_->images(); }
+
+int64_t EvaluationData::cache_bytes() const { return images_->bytes_when_full(); }
 
 EvaluationData EvaluationData::with_default_stretch(bool stretch) const {
   if (options_.stretch || !stretch) return *this;

@@ -40,10 +40,23 @@ TrainingTask::Facts facts_of(const TrainingPlan& plan) {
                                     *options.lr0, options.batch, options.seed)}};
 }
 
+CacheBudget::Run cache_needs(const TrainingPlan& plan, const AugmentOptions& augment, int imgsz, int ranks,
+                             std::function<size_t()> step_bytes) {
+  const TrainOptions& options = plan.options;
+  // One more batch than the loader makes ahead is being trained on.
+  const int64_t batches = LoaderOptions{.workers = *options.workers}.depth() + 1;
+  return {.cache = options.cache,
+          .images = plan.train_images + plan.val_images,
+          .image_bytes = int64_t{imgsz} * imgsz * 3,
+          .under_way = batches * options.batch / ranks,
+          .mixes_images = !options.rect && augment.mosaic + augment.mixup + augment.cutmix > 0,
+          .step_bytes = std::move(step_bytes)};
+}
+
 }  // namespace
 
 Run::Run(TrainingPlan plan, const Schedule& schedule, const Model& model, Dataset dataset,
-         const TrainingCallbacks& callbacks, const World& world)
+         const TrainingCallbacks& callbacks, const World& world, std::function<size_t()> step_bytes)
     : plan_(std::move(plan)),
       schedule_(schedule),
       options_(schedule.options()),
@@ -53,18 +66,21 @@ Run::Run(TrainingPlan plan, const Schedule& schedule, const Model& model, Datase
       state_{.batch_size = options_.batch,
              .train = SplitFingerprint::of(dataset.images(Split::kTrain)),
              .val = SplitFingerprint::of(dataset.images(Split::kVal))},
-      cache_bytes_(parse_cache(options_.cache) / world.local_size()),
-      train_(std::move(dataset.images(Split::kTrain)), {.imgsz = *model.imgsz,
-                                                        .augment = schedule.augment(),
-                                                        .cache_bytes = cache_bytes_,
-                                                        .rect = options_.rect,
-                                                        .multi_scale = options_.multi_scale,
-                                                        .stride = model.detector->stride()}),
+      cache_(cache_needs(plan_, schedule.augment(), *model.imgsz, world.size(), std::move(step_bytes)), world),
+      train_(std::move(dataset.images(Split::kTrain)),
+             {.imgsz = *model.imgsz,
+              .augment = schedule.augment(),
+              .cache_bytes = cache_.bytes(),
+              .rect = options_.rect,
+              .multi_scale = options_.multi_scale,
+              .stride = model.detector->stride(),
+              .keep_recent = cache_.keeps_recent()},
+             world),
       val_(std::move(dataset.images(Split::kVal)), {.imgsz = *model.imgsz,
                                                     .batch_size = options_.batch,
                                                     .stride = model.detector->stride(),
                                                     .margin = kValidationMargin,
-                                                    .cache_bytes = cache_bytes_ - train_.cache_bytes(),
+                                                    .cache_bytes = cache_.bytes_after(train_),
                                                     .stretch = model.detector->traits().stretches,
                                                     .shard = world.rank(),
                                                     .shards = world.size()}),
@@ -72,7 +88,9 @@ Run::Run(TrainingPlan plan, const Schedule& schedule, const Model& model, Datase
       parallel_(world, *model.detector, optimizer_),
       step_(*model.detector, optimizer_,
             {.dtype = plan_.dtype, .gains = schedule.gains(), .capture = options_.capture}),
-      loop_(*this, *model.detector, optimizer_, loop_options()) {}
+      loop_(*this, *model.detector, optimizer_, loop_options()) {
+  cache_.use(train_, val_);
+}
 
 LoopOptions Run::loop_options() const {
   return {.loss_names = plan_.loss_names,
@@ -222,6 +240,8 @@ Run::Results Run::results(const EpochRecord& record) {
 }
 
 void Run::on_epoch(const EpochRecord& /*record*/) {
+  // The first epoch after a resumption may be only the end of one.
+  if (latest_.progress.epoch > plan_.epochs_done + (plan_.batches_done > 0 ? 1 : 0)) cache_.drop_claim();
   if (callbacks_.on_scores) callbacks_.on_scores(latest_);
   if (callbacks_.on_epoch) {
     loop_.wait_for_files();

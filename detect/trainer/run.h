@@ -2,6 +2,7 @@
 
 #include "berth/detect/step.h"
 #include "berth/train/data_parallel.h"
+#include "detect/loader/cache_budget.h"
 #include "detect/loader/device_prefetcher.h"
 #include "detect/trainer/run_state.h"
 #include "detect/trainer/schedule.h"
@@ -11,9 +12,9 @@ namespace berth::detect {
 // A detector's part in the training loop, on the current device, for a run whose plan is settled.
 class Run final : private TrainingTask {
  public:
-  // Everything that it refers to outlives it.
+  // Everything that it refers to outlives it. `step_bytes` is as in CacheBudget::Run.
   Run(TrainingPlan plan, const Schedule& schedule, const Model& model, Dataset dataset,
-      const TrainingCallbacks& callbacks, const World& world);
+      const TrainingCallbacks& callbacks, const World& world, std::function<size_t()> step_bytes);
 
   // Takes the tensors and the progress from a checkpoint. Says so if the data or the arithmetic have changed.
   void resume_from(const std::filesystem::path& checkpoint) { loop_.restore(checkpoint); }
@@ -59,7 +60,7 @@ class Run final : private TrainingTask {
   const TrainingCallbacks& callbacks_;
   const World& world_;
   RunState state_;
-  int64_t cache_bytes_;
+  CacheBudget cache_;
   TrainingData train_;
   EvaluationData val_;
   optim::Optimizer optimizer_;

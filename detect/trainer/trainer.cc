@@ -101,15 +101,18 @@ std::unique_ptr<Detector> starting_detector(const std::optional<StartingWeights>
   return detector;
 }
 
-// The largest batch up to `most` that trains without recomputing, even if every mosaic is of the densest image.
-// Validation takes less.
-int batch_that_fits(const TrainingPlan& plan, int64_t densest, int most) {
-  const Device device = current_device();
+// For steps in which every mosaic is of the densest image. Validation takes less.
+StepShape largest_step(const TrainingPlan& plan, int64_t densest) {
   const bool adam = parse_optimizer(plan.options.optimizer) != "SGD";
   const auto largest = static_cast<int>(*plan.options.imgsz * (1 + plan.options.multi_scale));
-  const MemoryEstimator estimator(device, {plan.architecture, static_cast<int>(plan.classes.size()),
-                                           std::min(largest, kMaxImgsz), plan.dtype, adam, 4 * densest});
-  return estimator.max_batch(device.allocator().stats().limit, most);
+  return {plan.architecture, static_cast<int>(plan.classes.size()), std::min(largest, kMaxImgsz), plan.dtype, adam,
+          4 * densest};
+}
+
+// The largest batch up to `most` that trains without recomputing.
+int batch_that_fits(const TrainingPlan& plan, int64_t densest, int most) {
+  const Device device = current_device();
+  return MemoryEstimator(device, largest_step(plan, densest)).max_batch(device.allocator().stats().limit, most);
 }
 
 int largest_shard(int batch, const World& world) { return (batch + world.size() - 1) / world.size(); }
@@ -183,7 +186,10 @@ TrainingResult plan_and_run(const TrainOptions& options, const Resumption* resum
 
   try {
     std::optional<RunFolder> new_folder;  // It stays locked until the run has written its last file.
-    Run run(plan, schedule, model, std::move(dataset), callbacks, world);
+    Run run(plan, schedule, model, std::move(dataset), callbacks, world, [&] {
+      const MemoryEstimator estimator(current_device(), largest_step(plan, densest));
+      return estimator.peak_bytes(largest_shard(plan.options.batch, world));
+    });
     if (resumption) run.resume_from(resumption->checkpoint);
     if (world.rank() > 0) return run.carry_out(nullptr);
     if (resumption && resumption->home) return run.carry_out(resumption->home);

@@ -58,9 +58,11 @@ size_t promised_memory(const Candidate& card, const std::vector<MemoryClaim>& me
 }
 
 size_t wanted_memory(const Hardware& card, size_t total) {
-  const bool has_limit = card.settings->fraction || card.settings->limit;
-  // Ask for at most 90% of the card, since no card is ever wholly free.
-  return has_limit ? std::min(process_budget(*card.settings, total), total / 10 * 9) : total / 4;
+  const MemorySettings& settings = *card.settings;
+  if (!settings.fraction && !settings.limit) return total / 4;
+  if (!settings.fraction && *settings.limit > total) return *settings.limit;
+  // Ask for at most 90% of a card that is large enough, since no card is ever wholly free.
+  return std::min(process_budget(settings, total), total / 10 * 9);
 }
 
 // The sort key of a card. The lowest is the best.

@@ -163,8 +163,8 @@ void save_checkpoint(const fs::path& path, const Module& model, const Optimizers
   save_safetensors(path, contents(model, optimizers, std::move(metadata)), Checksum::kYes);
 }
 
-Snapshot snapshot_checkpoint(const Module& model, const Optimizers& optimizers, Metadata metadata) {
-  Snapshot snapshot = Snapshot::of(contents(model, optimizers, std::move(metadata)));
+Snapshot snapshot_checkpoint(const Module& model, const Optimizers& optimizers, Metadata metadata, HostCopy how) {
+  Snapshot snapshot = Snapshot::of(contents(model, optimizers, std::move(metadata)), how);
   snapshot.checksum = Checksum::kYes;
   return snapshot;
 }

@@ -248,12 +248,12 @@ void save_safetensors(const fs::path& path, const TensorFile& file, Checksum che
   write_tensors(path, sources_of(file.tensors), file.metadata, checksum);
 }
 
-Snapshot Snapshot::of(const TensorFile& file) {
+Snapshot Snapshot::of(const TensorFile& file, HostCopy how) {
   require_savable(file);
   std::vector<Tensor> tensors;
   tensors.reserve(file.tensors.size());
   for (const auto& [name, tensor] : file.tensors) tensors.push_back(tensor);
-  const std::vector<HostTensor> copies = copy_to_host(tensors);
+  const std::vector<HostTensor> copies = copy_to_host(tensors, how);
   Snapshot snapshot{.metadata = file.metadata};
   auto copy = copies.begin();
   for (const auto& [name, tensor] : file.tensors) snapshot.tensors.emplace_hint(snapshot.tensors.end(), name, *copy++);

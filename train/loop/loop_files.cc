@@ -8,6 +8,7 @@
 #include "berth/core/ops/creation.h"
 #include "berth/host/bytes.h"
 #include "berth/host/log.h"
+#include "berth/placement/config.h"
 #include "berth/placement/devices.h"
 #include "berth/placement/scope.h"
 #include "berth/train/checkpoint.h"
@@ -49,10 +50,16 @@ std::vector<std::vector<float>> gather_random_states(const Module& model, const 
   return all;
 }
 
+// A copy would lie outside the CPU's memory limit. Under one, files are written from the live tensors, and training
+// waits.
+HostCopy how_to_snapshot() {
+  return current_device().type() == "CPU" && has_memory_limit("CPU") ? HostCopy::kAvoid : HostCopy::kAlways;
+}
+
 // The tensors of the model's state_dict(), which are in the checkpoint's own memory if they are the averages.
 Snapshot best_weights(const Module& model, const Snapshot& checkpoint, const LoopOptions& options) {
   const StateDict live = model.state_dict();
-  if (!options.best_is_average) return Snapshot::of({live, options.model_metadata});
+  if (!options.best_is_average) return Snapshot::of({live, options.model_metadata}, how_to_snapshot());
   Snapshot weights = weights_in(checkpoint, options.model_metadata);
   std::erase_if(weights.tensors, [&live](const auto& entry) { return !live.contains(entry.first); });
   return weights;
@@ -96,8 +103,11 @@ void TrainingLoop::open_folder(const RunFolder* folder) {
     task_.restore_best(is_lost);
     if (is_lost) {
       state_.best_epoch = state_.history.back().progress.epoch;
-      with_writer(
-          [this] { writer_->save_best(best_weights(model_, snapshot_checkpoint(model_, {optimizer_}), options_)); });
+      with_writer([this] {
+        writer_->save_best(
+            best_weights(model_, snapshot_checkpoint(model_, {optimizer_}, {}, how_to_snapshot()), options_));
+        if (how_to_snapshot() == HostCopy::kAvoid) writer_->wait();
+      });
     }
   }
   // Saving at once shows a folder that cannot be written, keeps options that were changed for this resume, and updates
@@ -126,7 +136,7 @@ void TrainingLoop::save() {
     const int epoch = state_.position.epoch;
     const bool ends_epoch =
         state_.position.batch == 0 && !state_.history.empty() && state_.history.back().progress.epoch == epoch;
-    Snapshot checkpoint = snapshot_checkpoint(model_, {optimizer_}, options_.model_metadata);
+    Snapshot checkpoint = snapshot_checkpoint(model_, {optimizer_}, options_.model_metadata, how_to_snapshot());
     std::optional<Snapshot> best;
     if (ends_epoch && epoch == state_.best_epoch) best = best_weights(model_, checkpoint, options_);
     writer_->save_checkpoint(std::move(checkpoint), state_, task_.save());
@@ -135,6 +145,7 @@ void TrainingLoop::save() {
       writer_->keep_checkpoint(epoch - 1);
     }
     writer_->save_results(state_.history);
+    if (how_to_snapshot() == HostCopy::kAvoid) writer_->wait();
   });
   saved_at_ = state_.position;
   saved_at_.seconds = seconds();

@@ -58,6 +58,28 @@ TEST(Ranks, GiveTheWholeBatchsGradientsOfBothDetectors) {
   }
 }
 
+TEST(Ranks, ShareOneImageCache) {
+  constexpr int kImages = 8;
+  constexpr int64_t kBytes = int64_t{kImages} * kSide * kSide * 3;
+  const ScratchFolder folder;
+  const auto images =
+      detect::read_dataset(
+          detect::write_shapes_dataset(folder.path(), {.imgsz = kSide, .train_images = kImages, .val_images = 1}))
+          .images(detect::Split::kTrain);
+  const int64_t share = kBytes / world().size();
+  const int64_t one_is_short = world().rank() == 1 ? share - 1 : kBytes;
+  EXPECT_FALSE(detect::TrainingData(images, {.imgsz = kSide, .cache_bytes = one_is_short}, world()).cached());
+
+  const detect::TrainingData shared(images, {.imgsz = kSide, .cache_bytes = share}, world());
+  EXPECT_EQ(shared.cache_bytes(), share);
+  const auto expected = detect::TrainingData(images, {.imgsz = kSide}).epoch({}).next()->pixels;
+  // Only the last rank reads any file.
+  if (world().rank() == world().size() - 1) shared.epoch({.epoch = 1}).next();
+  for (const detect::LabelledImage& image : images) std::filesystem::remove(image.path);
+  world().barrier();
+  EXPECT_TRUE(shared.epoch({}).next()->pixels == expected);
+}
+
 // Five images in batches of four leave all ranks but the first without a part of the last batch.
 TEST(Ranks, GiveTheValidationLossesOfWholeBatches) {
   const ScratchFolder folder;

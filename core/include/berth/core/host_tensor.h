@@ -8,6 +8,10 @@
 
 namespace berth {
 
+// kAvoid copies nothing from the CPU, and so takes no memory. The tensors must then not change until the result has
+// been read.
+enum class HostCopy : bool { kAlways, kAvoid };
+
 // A tensor's values at one moment, in host memory that belongs to no device and counts toward no limit. Nothing changes
 // them, so copies of this share the memory, and any thread may read it.
 class HostTensor {
@@ -19,7 +23,7 @@ class HostTensor {
   void read(std::span<std::byte> destination) const;
 
  private:
-  friend std::vector<HostTensor> copy_to_host(std::span<const Tensor> tensors);
+  friend std::vector<HostTensor> copy_to_host(std::span<const Tensor> tensors, HostCopy copy);
 
   std::shared_ptr<const std::byte[]> memory_;
   int64_t offset_ = 0;  // In bytes.
@@ -30,6 +34,6 @@ class HostTensor {
 
 // Waits for the devices, and runs no kernel. Views that lie side by side in one buffer, as an optimizer's do, take one
 // copy together, whatever their strides. All that lies between a view's first element and its last is copied.
-std::vector<HostTensor> copy_to_host(std::span<const Tensor> tensors);
+std::vector<HostTensor> copy_to_host(std::span<const Tensor> tensors, HostCopy copy = HostCopy::kAlways);
 
 }  // namespace berth

@@ -9,6 +9,10 @@
 #include "berth/detect/dataset.h"
 #include "berth/train/loader.h"
 
+namespace berth {
+class World;
+}  // namespace berth
+
 namespace berth::detect {
 
 class ImageCache;
@@ -17,11 +21,11 @@ inline constexpr int kMaxImgsz = 8192;
 inline constexpr double kMaxMultiScale = 1;
 
 // Resized images stay in memory, from their first use on, if all of a split's fit in its `cache_bytes`. By default that
-// is half of the memory that is available now.
+// is half of the memory that is available now, less what other training runs have claimed and not yet filled.
 int64_t default_cache_bytes();
-// What a user's `cache=` allows: the default for "auto", "true" or "ram", nothing for "false", or a size such as
+// What a user's `cache=` allows: `automatic` for "auto", "true" or "ram", nothing for "false", or a size such as
 // "4GiB". Throws InvalidArgument.
-int64_t parse_cache(const std::string& text);
+int64_t parse_cache(const std::string& text, int64_t automatic = default_cache_bytes());
 
 // The labels are laid out as BoxLabels wants them, with no spare rows: there may be none, or thousands.
 struct TrainingBatch {
@@ -47,6 +51,8 @@ struct TrainingDataOptions {
   bool rect = false;
   double multi_scale = 0;  // Each batch's long side is drawn from imgsz times 1 - multi_scale to 1 + multi_scale.
   int stride = 32;         // Under either, a batch's sides are multiples of this.
+  // Without the cache, the last images that were read are kept, so that a mosaic costs one decode and not four.
+  bool keep_recent = true;
 };
 
 struct EpochOptions {
@@ -65,10 +71,12 @@ struct EpochOptions {
 class TrainingData {
  public:
   TrainingData(std::vector<LabelledImage> images, const TrainingDataOptions& options);
+  // Collective. The ranks of a machine share one cache, and each pays an equal part of it from its `cache_bytes`.
+  TrainingData(std::vector<LabelledImage> images, const TrainingDataOptions& options, const World& world);
 
   int64_t size() const;  // In images.
   bool cached() const;
-  int64_t cache_bytes() const;  // What the cache takes once it is full.
+  int64_t cache_bytes() const;  // What the cache takes once it is full, or this rank's part of that.
 
   // One augmented sample for each image, shuffled. The samples depend on the seed and the epoch, and not on the batch
   // size, the shards, the workers or the cache.
@@ -110,6 +118,7 @@ class EvaluationData {
 
   const std::vector<LabelledImage>& images() const;  // In the order given.
   const EvaluationDataOptions& options() const { return options_; }
+  int64_t cache_bytes() const;  // What this shard's cache takes once it is full.
   Loader<EvaluationBatch> batches(int workers) const;
   // The same images, with `stretch` in place of an unset one.
   EvaluationData with_default_stretch(bool stretch) const;

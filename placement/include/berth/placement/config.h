@@ -48,6 +48,9 @@ void configure(const Config& config);
 // holds more than that in live tensors, or is in use as several logical devices.
 void change_memory_limit(std::string_view type, std::optional<double> fraction, std::optional<size_t> limit);
 
+// Whether the devices of `type`, "CPU" or "GPU", were given a memory fraction or limit.
+bool has_memory_limit(std::string_view type);
+
 // Tuning takes seconds and gains about 2%, which repays it after about so many steps.
 inline constexpr int64_t kStepsThatRepayTuning = 20'000;
 

@@ -24,7 +24,8 @@ void save_checkpoint(const std::filesystem::path& path, const Module& model, con
 
 // The same in two parts, for a loop that should not wait for the disk: this one copies the state to the host, and its
 // result's save() may then run on another thread while training goes on.
-Snapshot snapshot_checkpoint(const Module& model, const Optimizers& optimizers, Metadata metadata = {});
+Snapshot snapshot_checkpoint(const Module& model, const Optimizers& optimizers, Metadata metadata = {},
+                             HostCopy how = HostCopy::kAlways);
 // Only the tensors to predict with, in the checkpoint's own memory.
 Snapshot weights_in(const Snapshot& checkpoint, Metadata metadata = {});
 

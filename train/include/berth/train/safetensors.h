@@ -30,7 +30,7 @@ void save_safetensors(const std::filesystem::path& path, const TensorFile& file,
 
 // A file's contents at one moment. The tensors that it was taken of may change, and any thread may save it.
 struct Snapshot {
-  static Snapshot of(const TensorFile& file);
+  static Snapshot of(const TensorFile& file, HostCopy how = HostCopy::kAlways);
 
   std::map<std::string, HostTensor> tensors;
   Metadata metadata;
