@@ -132,7 +132,7 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def _configure(**given: object) -> None:
+def _configure(**given: Any) -> None:
     options = _options | {name: value for name, value in given.items() if value is not None}
     limit = None if options["memory_limit"] is None else str(options["memory_limit"]).encode()
     _library().berth_configure_memory(float(options["memory_fraction"]), limit, options["allow_growth"])

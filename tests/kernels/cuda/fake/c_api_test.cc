@@ -275,8 +275,8 @@ FRESH_TEST(CApiStreams, ThreadsFreeEachOthersBlocksAndNoTwoOverlap) {
       for (char* each : freed) EXPECT_OK(berth_free(each));
     }
   };
-  std::vector<std::jthread> threads;
-  for (unsigned seed = 0; seed < 4; ++seed) threads.emplace_back(work, seed);
+  std::vector<std::jthread> threads(4);
+  for (unsigned seed = 0; seed < threads.size(); ++seed) threads[seed] = std::jthread(work, seed);
   threads.clear();
   for (const auto& [block, bytes] : live) EXPECT_OK(berth_free(block));
   EXPECT_EQ(stats().in_use, 0);
