@@ -52,6 +52,8 @@ class Host:
         shutil.copytree(BUNDLE / "peers", self.scratch / "peers")  # Python writes beside what it imports.
         (wheel,) = BUNDLE.glob("peers/*.whl")
         shutil.unpack_archive(wheel, self.scratch / "site", "zip")
+        shutil.copytree(BUNDLE / "python/berth", self.scratch / "site/berth")
+        (self.scratch / "site/berth/lib").symlink_to(self.scratch / "lib")
         (self.scratch / "Ultralytics").mkdir()
         shutil.copy(BUNDLE / "peers/Arial.ttf", self.scratch / "Ultralytics")
 

@@ -43,6 +43,7 @@ PARTS: dict[str, Callable[[Host], Iterator[Step]]] = {
     "options": speed.options,
     "limit": memory.limit,
     "allocators": memory.allocators,
+    "under_torch": memory.under_torch,
     "all_tests": checks.all_tests,
     "micro": speed.micro,
 }
@@ -51,7 +52,7 @@ GROUPS = {
     "check": ["devices", "tests", "bccd"],
     "berth": ["detectors", "models"],
     "sanitize": ["sanitizer", "table_sanitizer"],
-    "runs": ["starts", "options", "limit", "allocators", "amx", "epochs"],
+    "runs": ["starts", "options", "limit", "allocators", "under_torch", "amx", "epochs"],
     "peers": ["yolov8n_16", "yolo11n_16", "yolo26n_16"],
     "large_peers": ["yolov8n_64", "yolov8l_16", "ssd_16"],
     "library": ["ops", "model_peers"],

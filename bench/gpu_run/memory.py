@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .host import BCCD, BUNDLE, Host, query_smi, with_data
+from .host import BCCD, BUNDLE, Host, query_smi, search_path, with_data, with_variables
 from .speed import HEADLINE
 from .steps import Command, Outcomes, Step
 from .verdict import Row, trouble_in
@@ -18,6 +18,7 @@ GROWING, AT_ONCE = "A tenth, growing", "A tenth, taken at once"
 MIB_AN_IMAGE = 40
 ALLOCATORS, TORCH_ALLOCATOR = "Berth's and CUDA's allocators", "PyTorch's allocator"
 LEAST_ALLOCATOR_SPEED = 2
+UNDER_TORCH = "PyTorch on its own allocator and on Berth's"
 
 
 @dataclass
@@ -93,6 +94,14 @@ def allocators(host: Host) -> Iterator[Step]:
     yield Step(TORCH_ALLOCATOR, command, seconds=20)
 
 
+def under_torch(host: Host) -> Iterator[Step]:
+    command = host.peer("torch_on_berth.py", f"--fraction={FRACTION}")
+    command = with_variables(command, **search_path("LD_LIBRARY_PATH", host.scratch / "lib/system"))
+    if host.rehearsal:
+        command = replace(command, obstacle="it has no form for the CPU")
+    yield Step(UNDER_TORCH, command, seconds=35)
+
+
 def limit_row(outcomes: Outcomes) -> Row:
     row = Row(f"The process in `nvidia-smi`, with `memory_fraction={FRACTION}`", f"At most {FRACTION:.0%} of the card")
     problem = trouble_in(outcomes, GROWING, AT_ONCE)
@@ -128,7 +137,31 @@ def allocator_row(outcomes: Outcomes, rival: str, name: str) -> Row:
     return row.judge(f"{ratio:.2f}x", ratio >= LEAST_ALLOCATOR_SPEED, note)
 
 
+def under_torch_rows(outcomes: Outcomes) -> Iterator[Row]:
+    losses = Row("PyTorch's losses on Berth's allocator", "Those on its own")
+    speed = Row("PyTorch's speed on Berth's allocator")
+    full = Row(f"PyTorch in `nvidia-smi`, filling `memory_fraction={FRACTION}`", f"At most {FRACTION:.0%} of the card")
+    moved = Row("PyTorch's large block among small ones", "Fits, and changes none")
+    if note := trouble_in(outcomes, UNDER_TORCH):
+        yield from (row.lacks(note) for row in (losses, speed, full, moved))
+        return
+    report = outcomes[UNDER_TORCH].report
+    ours, theirs = report["berth"], report["torch"]
+    difference = report["loss_difference"]
+    yield losses.judge(f"Within {difference:.2g}", difference == 0, f"{len(ours['losses'])} steps, eager and captured")
+    note = (
+        f"{ours['step_ms']:.2f} against {theirs['step_ms']:.2f} ms a step, and {ours['training_mib']:,.0f} against "
+        f"{theirs['training_mib']:,.0f} MiB in `nvidia-smi`"
+    )
+    yield speed.judge(f"{report['speed']:.2f}x", True, note)
+    share, their_share = (side["full_mib"] / side["total_mib"] for side in (ours, theirs))
+    yield full.judge(f"{share:.2%}", share <= FRACTION, f"{their_share:.2%} with `set_per_process_memory_fraction`")
+    is_whole = ours["large_block_fits"] and ours["blocks_intact"]
+    yield moved.judge("Yes" if is_whole else "No", is_whole)
+
+
 def rows(outcomes: Outcomes) -> Iterator[Row]:
     yield limit_row(outcomes)
     yield allocator_row(outcomes, "PyTorch's", TORCH_ALLOCATOR)
     yield allocator_row(outcomes, "`cudaMallocAsync`", ALLOCATORS)
+    yield from under_torch_rows(outcomes)

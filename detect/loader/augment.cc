@@ -44,7 +44,7 @@ struct Canvas {
 Box place_at(int x, int y, ImageSize size) { return warp(size.bounds(), Homography::shift(x, y)); }
 
 Canvas letterboxed(const AugmentInput& input, ImageSize canvas) {
-  const ImageSize size = fit_within(input.image.size(), canvas);
+  const ImageSize size = fit_within(input.pixels().size, canvas);
   return {canvas, {place_at((canvas.width - size.width) / 2, (canvas.height - size.height) / 2, size)}};
 }
 
@@ -54,7 +54,7 @@ Canvas mosaic(std::span<const AugmentInput> inputs, int side, Random& random) {
   const int y = side / 2 + static_cast<int>(random.below(side));
   Canvas canvas{{2 * side, 2 * side}};
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const ImageSize size = fit_within(inputs[i].image.size(), {side, side});
+    const ImageSize size = fit_within(inputs[i].pixels().size, {side, side});
     canvas.places.push_back(place_at(i % 2 == 0 ? x - size.width : x, i < 2 ? y - size.height : y, size));
   }
   return canvas;
@@ -117,15 +117,16 @@ Homography random_warp(ImageSize canvas, ImageSize sample, const AugmentOptions&
 }
 
 // Appends the part of `image` that sampling within `region` reads, unless that is only a sliver.
-void add_patch(ImageView image, const Box& region, const Homography& to_sample, float weight, PlannedSamples& planned) {
+void add_patch(const ImageView& image, const Box& region, const Homography& to_sample, float weight,
+               PlannedSamples& planned) {
   const Box part =
       Box{std::floor(region.x0) - 1, std::floor(region.y0) - 1, std::ceil(region.x1) + 1, std::ceil(region.y1) + 1}
-          .clipped_to(image.size().bounds());
+          .clipped_to(image.size.bounds());
   const ImagePatch patch{std::ssize(planned.sources), static_cast<int>(part.width()), static_cast<int>(part.height()),
                          to_sample * Homography::shift(part.x0, part.y0), weight};
   if (patch.width < 2 || patch.height < 2) return;
   for (int y = 0; y < patch.height; ++y) {
-    const uint8_t* row = image.at(static_cast<int>(part.x0), static_cast<int>(part.y0) + y);
+    const uint8_t* row = image.row(static_cast<int>(part.y0) + y) + 3 * static_cast<int64_t>(part.x0);
     planned.sources.insert(planned.sources.end(), row, row + 3 * patch.width);
   }
   planned.compositions.back().patches.push_back(patch);
@@ -156,8 +157,10 @@ void add_layer(std::span<const AugmentInput> inputs, float weight, ImageSize siz
   const Box sample_bounds = size.bounds();
   const Box shown = warp(sample_bounds, to_sample.inverse()).clipped_to(canvas_bounds);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const auto [labelled, image] = inputs[i];
-    const Homography to_canvas = onto(canvas.places[i], image.size());
+    const LabelledImage* labelled = inputs[i].labelled;
+    const ImageView image = inputs[i].pixels();
+    if (image.order != ChannelOrder::kRgb) throw InvalidArgument("augment: got an input in BGR order, expected RGB");
+    const Homography to_canvas = onto(canvas.places[i], image.size);
     add_patch(image, warp(shown, to_canvas.inverse()), to_sample * to_canvas, weight, planned);
     const Homography label_to_canvas = onto(canvas.places[i], labelled->size);
     for (Label label : labelled->labels) {
@@ -284,7 +287,7 @@ void paste_cutmix(std::span<const AugmentInput> donors, ImageSize size, const Au
   std::vector<ImagePatch>& patches = planned.compositions.back().patches;
   if (!patches.empty()) planned.sources.resize(patches.front().offset);
   patches.clear();
-  add_patch(&image, size.bounds(), {}, 1, planned);
+  add_patch(image.view(), size.bounds(), {}, 1, planned);
 }
 
 std::vector<Label> augment(std::span<const AugmentInput> inputs, int side, const AugmentOptions& options,

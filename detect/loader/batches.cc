@@ -96,7 +96,7 @@ class ImageCache {
     if (const auto stored = shared_ ? shared_->find(index) : std::nullopt) return *stored;
     const Image* image = held.emplace_back(get(index, recent)).get();
     if (shared_) shared_->store(index, *image);
-    return image;
+    return image->view();
   }
 
   // Slots for an epoch's recent images. They pass to the next epoch, which saves freeing and faulting in their memory.
@@ -224,7 +224,7 @@ class Epoch {
     for (const int64_t source : with_partners(position, own + mixed + cut, random)) {
       const int64_t index = order_[source];
       ImageSlot* recent = recent_->empty() ? nullptr : &(*recent_)[source % recent_->size()];
-      inputs.push_back({&cache_->images()[index], cache_->view(index, recent, held)});
+      inputs.push_back({&cache_->images()[index], nullptr, cache_->view(index, recent, held)});
     }
     std::vector<Label> labels = plan_sample(std::span(inputs).first(own), std::span(inputs).subspan(own, mixed), size,
                                             augment_, random, planned);

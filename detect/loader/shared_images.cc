@@ -66,7 +66,7 @@ std::unique_ptr<SharedImages> SharedImages::create(std::span<const ImageSize> si
 
 std::optional<ImageView> SharedImages::find(int64_t index) const {
   if (state(index).load(std::memory_order_acquire) != kReady) return std::nullopt;
-  return ImageView(sizes_[index], memory_.get() + offsets_[index]);
+  return ImageView{memory_.get() + offsets_[index], sizes_[index]};
 }
 
 void SharedImages::store(int64_t index, const Image& image) {

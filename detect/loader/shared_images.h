@@ -6,7 +6,7 @@
 #include <optional>
 #include <span>
 
-#include "berth/detect/augment.h"
+#include "berth/detect/image.h"
 #include "berth/train/world.h"
 
 namespace berth::detect {

@@ -46,23 +46,12 @@ AugmentOptions ssd_augmentation();
 // Throws InvalidArgument for a strength out of range.
 void check(const AugmentOptions& options);
 
-// The pixels of an Image, or others that are laid out in the same way. It does not own them.
-class ImageView {
- public:
-  ImageView(const Image* image) : ImageView(image->size(), image->bytes().data()) {}  // NOLINT(*-explicit-*)
-  ImageView(ImageSize size, const uint8_t* pixels) : size_(size), pixels_(pixels) {}
-
-  ImageSize size() const { return size_; }
-  const uint8_t* at(int x, int y) const { return pixels_ + (int64_t{y} * size_.width + x) * 3; }
-
- private:
-  ImageSize size_;
-  const uint8_t* pixels_;
-};
-
 struct AugmentInput {
   const LabelledImage* labelled;
-  ImageView image;  // Its pixels, at any size that is in proportion.
+  const Image* image;  // Its pixels, at any size that is in proportion.
+  ImageView view{};    // In RGB order. It stands in for a null `image`.
+
+  ImageView pixels() const { return image != nullptr ? image->view() : view; }
 };
 
 // Samples that are decided and not yet drawn: the arguments of compose_images.

@@ -56,7 +56,7 @@ struct GpuRequest {
 };
 
 // Claims the idlest cards that have room, and replaces this process with `command`, which sees only those cards. The
-// claims last until the program and its children have ended. Until the program has allocated its memory, other Berth
+// claims last until the program has ended. Until the program has allocated its memory, other Berth
 // processes count that memory as taken. Throws DeviceError if there is no room and the request does not wait, or if
 // there never can be. Throws FileError if the program cannot be executed.
 [[noreturn]] void run_on_gpus(std::vector<std::string> command, const GpuRequest& request);
