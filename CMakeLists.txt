@@ -9,6 +9,8 @@ option(BERTH_ALL_GPUS "Build CUDA kernels for every architecture, not only this 
 option(BERTH_DETECT "Offer berth::detect, and at the top level the berth command" ON)
 option(BERTH_INSTALL "Add Berth to what cmake --install installs" ${PROJECT_IS_TOP_LEVEL})
 option(BERTH_WERROR "Treat compiler warnings as errors" OFF)
+cmake_dependent_option(BERTH_PYTHON "Build the Python package, for pip or scripts/wheel" OFF
+  "PROJECT_IS_TOP_LEVEL;BERTH_DETECT;BERTH_INSTALL" OFF)
 cmake_dependent_option(BERTH_DEVELOPER "Build the tests, benchmarks and examples" ON
   "PROJECT_IS_TOP_LEVEL;BERTH_DETECT" OFF)
 
@@ -64,6 +66,10 @@ endif()
 
 if(BERTH_INSTALL)
   include(cmake/install.cmake)
+endif()
+
+if(BERTH_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(BERTH_DEVELOPER)

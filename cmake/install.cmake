@@ -24,6 +24,7 @@ function(berth_install_module target component)
   if(TARGET ${target})
     set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
     install(TARGETS ${target} DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT ${component})
+    set(optional_modules ${optional_modules} ${target} PARENT_SCOPE)  # For the Python package.
   endif()
 endfunction()
 berth_install_module(berth_cuda cuda)
