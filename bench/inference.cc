@@ -3,14 +3,17 @@
 
 #include <benchmark/benchmark.h>
 
+#include <cstdlib>
 #include <random>
 
 namespace berth::detect {
 namespace {
 
-// A square BGR image of 720 pixels, so that resizing is timed too.
+// A square BGR image of 720 pixels, so that resizing is timed too. The weights are random, unless
+// BERTH_BENCH_WEIGHTS names a file.
 void yolov8n(benchmark::State& state) {
-  const Model model{make_detector("yolov8n", 80)};
+  const char* weights = std::getenv("BERTH_BENCH_WEIGHTS");
+  const Model model = weights != nullptr ? load_model(weights) : Model{make_detector("yolov8n", 80)};
   model.detector->set_training(false);
   const Predictor predictor(model);
   constexpr int kSide = 720;

@@ -14,10 +14,10 @@ from berth import YOLO
 
 
 def test_the_readmes_script_runs_on_a_file_that_ultralytics_made() -> None:
-    for split, count in (("train", 8), ("val", 8)):
+    for split in ("train", "val"):
         for kind in ("images", "labels"):
             Path("my_set", kind, split).mkdir(parents=True)
-            for file in sorted((bccd() / "yolo" / kind / split).iterdir())[:count]:
+            for file in sorted((bccd() / "yolo" / kind / split).iterdir())[:8]:
                 shutil.copy(file, Path("my_set", kind, split))
     shutil.copy(bccd() / "yolo" / "data.yaml", "my_set")
     Path("my_set/data.yaml").write_text(Path("my_set/data.yaml").read_text().replace("test: images/test\n", ""))
@@ -29,7 +29,9 @@ def test_the_readmes_script_runs_on_a_file_that_ultralytics_made() -> None:
     checks = """
 assert model.names == {0: "Platelets", 1: "RBC", 2: "WBC"}
 assert model.metrics.box.map50 > 0.6, model.metrics
-assert len(model("photo.jpg")[0].boxes.xyxy) > 5
+found = model("photo.jpg")[0]
+assert len(found) > 5
+assert model(found.orig_img)[0].boxes.data.tolist() == found.boxes.data.tolist()
 """
     done = python(script.replace("epochs=50", "epochs=2") + checks)
     assert done.returncode == 0, done.stderr

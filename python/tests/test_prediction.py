@@ -18,7 +18,7 @@ from berth import YOLO
 @pytest.fixture
 def model(weights: Path) -> YOLO:
     model = YOLO(weights, verbose=False)
-    model.overrides.update(conf=LOW_CONF, max_det=20)
+    model.overrides.update(conf=LOW_CONF, iou=1, max_det=20)
     return model
 
 
@@ -31,7 +31,7 @@ def frame(photos: list[Path]) -> Any:
 
 
 def test_finds_what_the_command_finds(model: YOLO, weights: Path, photos: list[Path]) -> None:
-    expected = command("predict", model=weights, source=photos[0].parent, conf=LOW_CONF, max_det=20, save=False)
+    expected = command("predict", model=weights, source=photos[0].parent, conf=LOW_CONF, iou=1, max_det=20, save=False)
     results = model(photos[0].parent)
     assert [result.path for result in results] == [image["path"] for image in expected["images"]]
     for result, image in zip(results, expected["images"], strict=True):
@@ -109,7 +109,9 @@ def test_boxes_come_in_ultralytics_forms() -> None:
 
 
 def test_plot_and_save_draw_what_the_command_draws(model: YOLO, weights: Path, frame: Any) -> None:
-    drawn = command("predict", model=weights, source="photo.png", conf=LOW_CONF, max_det=20)["images"][0]["picture"]
+    drawn = command("predict", model=weights, source="photo.png", conf=LOW_CONF, iou=1, max_det=20)["images"][0][
+        "picture"
+    ]
     before = frame.copy()
     result = model(frame)[0]
     assert Path(result.save()).read_bytes() == Path(drawn).read_bytes()
