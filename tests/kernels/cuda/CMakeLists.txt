@@ -11,6 +11,7 @@ file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 berth_test(cuda SOURCES ${sources} LIBRARIES berth_cuda_emulation berth::detect)
 add_dependencies(cuda_test cuda_discover)
 
+add_subdirectory(attention)
 add_subdirectory(fake)
 add_subdirectory(fused)
 
@@ -18,4 +19,4 @@ add_subdirectory(fused)
 add_executable(emulated_ops emulate_as_gpu.cc $<TARGET_OBJECTS:ops_test>)
 target_link_libraries(emulated_ops PRIVATE berth_cuda_emulation berth_test_support GTest::gmock GTest::gtest_main)
 add_dependencies(emulated_ops ops_test)
-add_test(NAME cuda_ops COMMAND emulated_ops --gtest_brief=1 --gtest_filter=OpTable.*/Gpu)
+add_test(NAME cuda_ops COMMAND emulated_ops --gtest_brief=1 --gtest_filter=*/Gpu)
