@@ -7,7 +7,7 @@ model.train(data="my_set", epochs=50, memory_fraction=0.4)
 print(model.val().box.map50, model("photo.jpg")[0].boxes.xyxy)
 """
 
-from berth import _native
+from berth import _native, allocator
 from berth._commands import Option, options
 from berth._devices import Device, devices
 from berth._metrics import BoxMetrics, Metrics
@@ -33,6 +33,7 @@ __all__ = [
     "OutOfMemory",
     "Results",
     "Trainer",
+    "allocator",
     "devices",
     "options",
 ]
