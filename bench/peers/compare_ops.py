@@ -72,6 +72,22 @@ def and_filters(size: int) -> Callable[..., list[Input]]:
     return lambda n, h, w, c: [(LEAF, n, h, w, c), (WEIGHT, c, size, size, c), (WEIGHT, c)]
 
 
+def scattered(m: int, n: int) -> list[Input]:
+    return [*two(m, n), (n, m, n)]
+
+
+def by_rows(m: int, n: int) -> list[Input]:
+    return [*two(m, n), (m, m)]
+
+
+def masked(*shape: int) -> list[Input]:
+    return [(LEAF, *shape), (MASK, *shape)]
+
+
+def fixed(*shape: int) -> list[Input]:
+    return [(FIXED, *shape)]
+
+
 def attention(name: str, causal: bool) -> Op:
     return Op(name, partial(f.scaled_dot_product_attention, is_causal=causal), lambda *s: [(LEAF, *s)] * 3, list(HEADS))
 
@@ -142,6 +158,59 @@ FAMILIES = {
         attention("attention", causal=False),
         attention("attention_causal", causal=True),
         Op("dropout", lambda x: f.dropout(x, 0.1)),
+    ],
+    "functions": [
+        *(Op(name, getattr(torch, name)) for name in ("sin", "atan", "erf", "floor", "round", "sign", "log1p")),
+        Op("rsqrt", torch.rsqrt),
+        Op("isnan", torch.isnan),
+        Op("atan2", torch.atan2, two),
+        Op("kl_div", partial(f.kl_div, reduction="batchmean"), and_target),
+    ],
+    "scans": [
+        Op("sort", lambda x: x.sort(stable=True).values),
+        Op("topk", lambda x: x.topk(5).values),
+        Op("cumsum", lambda x: x.cumsum(-1)),
+        Op("cumsum_first_axis", lambda x: x.cumsum(0)),
+        Op("cumprod", lambda x: x.cumprod(-1)),
+        Op("prod", lambda x: x.prod(-1)),
+        Op("logsumexp", lambda x: x.logsumexp(-1)),
+    ],
+    "indexing": [
+        Op("scatter", lambda x, s, i: x.scatter(-1, i, s), scattered),
+        Op("scatter_add", lambda x, s, i: x.scatter_add(-1, i, s), scattered),
+        Op("index_add", lambda x, s, i: x.index_add(0, i, s), by_rows),
+        Op("index_put", lambda x, s, i: x.index_put((i,), s), by_rows),
+        Op("index_by_tensor", lambda x, i: x[i], lambda m, n: [(LEAF, m, n), (m, m)]),
+        Op("index_by_mask", lambda x, mask: x[mask], masked),
+        Op("masked_fill", lambda x, mask: x.masked_fill(mask, -1), masked),
+        Op("one_hot", lambda i, like: f.one_hot(i, len(like)), lambda m, n: [(n, m), (FIXED, n)]),
+    ],
+    "rearranging": [
+        Op("clone", torch.clone),
+        Op("add_in_place", Tensor.add_, lambda *shape: fixed(*shape) * 2),
+        Op("flip", lambda x: x.flip(-1)),
+        Op("roll", lambda x: x.roll(3, -1)),
+        Op("tril", torch.tril),
+        image_op("pad_reflect", lambda x: f.pad(x, (1, 1, 1, 1), "reflect")),
+        image_op("pixel_shuffle", lambda x: f.pixel_shuffle(x, 2), lambda n, h, w, c: [(LEAF, n, h, w, c // 4 * 4)]),
+        image_op(
+            "grid_sample",
+            lambda x, grid: f.grid_sample(x, grid.permute(0, 2, 3, 1), align_corners=False),
+            lambda n, h, w, c: [(LEAF, n, h, w, c), (LEAF, n, h, w, 2)],
+        ),
+        Op(
+            "einsum",
+            partial(torch.einsum, "bik,bjk->bij"),
+            lambda b, m, k, n: [(LEAF, b, m, k), (LEAF, b, n, k)],
+            list(BATCHES),
+        ),
+    ],
+    "creation": [
+        Op("linspace", lambda x: torch.linspace(0, 1, x.numel(), device=x.device), fixed),
+        Op("rand", lambda x: torch.rand(x.shape, device=x.device), fixed),
+        Op("randn", lambda x: torch.randn(x.shape, device=x.device), fixed),
+        Op("randint", lambda x: torch.randint(1000, x.shape, device=x.device), fixed),
+        Op("multinomial", lambda x: x.multinomial(1), fixed),
     ],
     "losses": [
         Op("cross_entropy", f.cross_entropy, lambda m, n: [(LEAF, m, n), (n, m)]),
