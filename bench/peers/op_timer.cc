@@ -63,7 +63,7 @@ Function op(const std::string& name) {
       {"flip", OP(flip(x[0], -1))},
       {"roll", OP(roll(x[0], 3, -1))},
       {"tril", OP(tril(x[0]))},
-      {"pad_reflect", OP(pad(pad(x[0], 1, 1, 1, PadMode::kReflect), 2, 1, 1, PadMode::kReflect))},
+      {"pad_reflect", OP(pad(x[0], {1, 2}, 1, 1, PadMode::kReflect))},
       {"pixel_shuffle", OP(pixel_shuffle(x[0], 2))},
       {"grid_sample", OP(grid_sample(x[0], x[1]))},
       {"einsum", OP(einsum("bik,bjk->bij", x))},

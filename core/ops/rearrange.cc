@@ -71,9 +71,113 @@ Tensor triangle(OpName name, const Tensor& input, int64_t diagonal, bool upper) 
   return y;
 }
 
-void require_shuffled_image(const Op& op, const Tensor& x, int factor) {
+// As listed, but none is negative.
+Shape distinct_axes(const Op& op, const Tensor& x, const Axes& axes) {
+  Shape found;
+  for (const int64_t listed : axes.list) {
+    const int axis = op.axis(x, static_cast<int>(std::clamp<int64_t>(listed, INT32_MIN, INT32_MAX)));
+    op.require(std::ranges::count(found, axis) == 0, "got axes {}, expected each at most once", axes.list);
+    found.push_back(axis);
+  }
+  return found;
+}
+
+// The padding of some axes, one after the other, so that each also pads the borders of those before it.
+struct Borders {
+  Shape axes;
+  int64_t before;
+  int64_t after;
+  PadMode mode;
+
+  // The padded tensor, without the borders of the axes from the `first` on.
+  Tensor inside(Tensor padded, int first) const {
+    for (int i = first; i < axes.rank(); ++i) {
+      const auto axis = static_cast<int>(axes[i]);
+      padded = narrow(padded, axis, before, padded.shape()[axis] - before - after);
+    }
+    return padded;
+  }
+
+  // Calls visit(border, its source, axis) for both ends of one of the axes.
+  template <class Visit>
+  void for_ends(const Tensor& padded, int number, const Visit& visit) const {
+    const Tensor part = inside(padded, number + 1);
+    const auto axis = static_cast<int>(axes[number]);
+    const int64_t end = part.shape()[axis] - after;
+    const auto source = [&](int64_t count, int64_t mirrored, int64_t edge, int64_t wrapped) {
+      if (mode == PadMode::kReplicate) return narrow(part, axis, edge, 1);
+      return narrow(part, axis, mode == PadMode::kReflect ? mirrored : wrapped, count);
+    };
+    if (before > 0) visit(narrow(part, axis, 0, before), source(before, before + 1, before, end - before), axis);
+    if (after > 0) visit(narrow(part, axis, end, after), source(after, end - 1 - after, end - 1, before), axis);
+  }
+
+  void fill_from(const Tensor& y, const Tensor& x) const {
+    copy(inside(y, 0), x);
+    for (int i = 0; i < axes.rank(); ++i) {
+      for_ends(y, i, [this](const Tensor& border, const Tensor& source, int axis) {
+        mode == PadMode::kReflect ? copy_flipped(border, source, {axis}) : copy(border, source);
+      });
+    }
+  }
+
+  // Adds each border to its source, and gives the inside.
+  Tensor folded(const Tensor& dy) const {
+    for (int i = axes.rank() - 1; i >= 0; --i) {
+      for_ends(dy, i, [this](const Tensor& border, const Tensor& source, int axis) {
+        if (mode == PadMode::kReflect) return copy_flipped({source, true}, border, {axis});
+        if (border.shape() == source.shape()) return copy({source, true}, border);
+        const Tensor total = allocate(border.device(), source.shape(), DType::kFloat32);
+        sum_to(total, border);
+        copy({source, true}, total);
+      });
+    }
+    return inside(dy, 0);
+  }
+};
+
+// pixel_shuffle, or its inverse, into new memory.
+Tensor shuffled(const Tensor& input, int64_t factor, bool inverse) {
+  const Tensor x = as_packed(input);
+  const Shape& in = x.shape();
+  const int64_t area = factor * factor;
+  Tensor y = allocate(x.device(),
+                      inverse ? Shape{in[0], in[1] / factor, in[2] / factor, in[3] * area}
+                              : Shape{in[0], in[1] * factor, in[2] * factor, in[3] / area},
+                      x.dtype());
+  if (y.numel() == 0) return y;
+  const Tensor& deep = inverse ? y : x;
+  const Tensor& wide = inverse ? x : y;
+  const Shape& size = deep.shape();
+  if (factor == 2 && x.dtype() != DType::kInt64) {
+    runtime::launch(x.device(),
+                    kernels::ShuffleByTwo{
+                        {rows(deep), cols(wide), 4}, buffer(as_bits(deep)), buffer(as_bits(wide)), size[2], inverse});
+    return y;
+  }
+  const Tensor from_deep =
+      permuted(reshaped(deep, {size[0], size[1], size[2], cols(wide), factor, factor}), {0, 1, 4, 2, 5, 3});
+  const Tensor from_wide = reshaped(wide, from_deep.shape());
+  inverse ? copy(from_deep, from_wide) : copy(from_wide, from_deep);
+  return y;
+}
+
+Tensor shuffle(OpName name, const Tensor& input, int factor, bool inverse) {
+  BERTH_TRACE_OP(name.function, shuffle(name, input, factor, inverse), input, factor);
+  const Op op(name, input);
+  const Tensor x = op.input(input, "x");
   op.require(x.rank() == 4, "x has shape {}, expected [N, H, W, C]", x.shape());
   op.require(factor >= 1, "the factor is {}, expected at least 1", factor);
+  const Shape& in = x.shape();
+  const int64_t area = int64_t{factor} * factor;
+  op.require(inverse || in[3] % area == 0, "x has shape {}, expected a multiple of {} channels", in, area);
+  op.require(!inverse || (in[1] % factor == 0 && in[2] % factor == 0),
+             "x has shape {}, expected multiples of {} for H and W", in, factor);
+  Tensor y = shuffled(x, factor, inverse);
+  if (Op::records({x})) {
+    op.record(y, {x}, [=](const Tensor& dy, Gradients& inputs) { inputs.give(0, shuffled(dy, factor, !inverse)); });
+  }
+  return y;
 }
 
 }  // namespace
@@ -82,12 +186,7 @@ Tensor flip(const Tensor& x, const Axes& axes) {
   BERTH_TRACE_OP("flip", flip(x, axes), x, axes.list);
   const Op op({"flip", "ReverseV2"}, x);
   const Tensor input = op.input(x, "x");
-  Shape flipped;
-  for (const int64_t listed : axes.list) {
-    const int axis = op.axis(x, static_cast<int>(std::clamp<int64_t>(listed, INT32_MIN, INT32_MAX)));
-    op.require(std::ranges::count(flipped, axis) == 0, "got axes {}, expected each at most once", axes.list);
-    flipped.push_back(axis);
-  }
+  const Shape flipped = distinct_axes(op, x, axes);
   Tensor y = op.output(x.shape(), x.dtype());
   copy_flipped(y, input, flipped);
   if (Op::records({input})) {
@@ -116,53 +215,36 @@ Tensor roll(const Tensor& x, int64_t shift, int axis) {
 Tensor tril(const Tensor& x, int64_t diagonal) { return triangle({"tril", "MatrixBandPart"}, x, diagonal, false); }
 Tensor triu(const Tensor& x, int64_t diagonal) { return triangle({"triu", "MatrixBandPart"}, x, diagonal, true); }
 
-Tensor pad(const Tensor& x, int axis, int64_t before, int64_t after, PadMode mode) {
-  const Op op("pad", x.device());
-  axis = op.axis(x, axis);
-  const int64_t size = x.shape()[axis];
-  const int64_t limit = size == 0                     ? 0
-                        : mode == PadMode::kReplicate ? INT32_MAX
-                        : mode == PadMode::kReflect   ? size - 1
-                                                      : size;
-  op.require(std::min(before, after) >= 0 && std::max(before, after) <= limit,
-             "got {} before and {} after, expected 0 to {} for axis {} of shape {}", before, after, limit, axis,
-             x.shape());
-  const auto border = [&](int64_t count, bool is_first) {
-    if (mode == PadMode::kCircular) return is_first ? slice(x, axis, size - count, size) : slice(x, axis, 0, count);
-    if (mode == PadMode::kReflect) {
-      return flip(is_first ? slice(x, axis, 1, count + 1) : slice(x, axis, size - 1 - count, size - 1), axis);
-    }
-    Shape shape = x.shape();
-    shape[axis] = count;
-    return broadcast_to(is_first ? slice(x, axis, 0, 1) : slice(x, axis, size - 1, size), shape);
-  };
-  std::vector<Tensor> parts;
-  if (before > 0) parts.push_back(border(before, true));
-  parts.push_back(x);
-  if (after > 0) parts.push_back(border(after, false));
-  return parts.size() == 1 ? x.clone() : concat(parts, axis);
+Tensor pad(const Tensor& x, const Axes& axes, int64_t before, int64_t after, PadMode mode) {
+  BERTH_TRACE_OP("pad_from_inside", pad(x, axes, before, after, mode), x, mode, before, after, axes.list);
+  const Op op({"pad", "MirrorPad"}, x);
+  const Tensor input = op.input(x, "x");
+  const Borders borders{distinct_axes(op, x, axes), before, after, mode};
+  Shape shape = x.shape();
+  for (const int64_t axis : borders.axes) {
+    int64_t& size = shape[static_cast<int>(axis)];
+    const int64_t limit = size == 0                     ? 0
+                          : mode == PadMode::kReplicate ? INT32_MAX
+                          : mode == PadMode::kReflect   ? size - 1
+                                                        : size;
+    op.require(std::min(before, after) >= 0 && std::max(before, after) <= limit,
+               "got {} before and {} after, expected 0 to {} for axis {} of shape {}", before, after, limit, axis,
+               x.shape());
+    size += before + after;
+  }
+  Tensor y = op.output(shape, x.dtype());
+  borders.fill_from(y, input);
+  if (Op::records({input})) {
+    op.record(y, {input}, [borders](const Tensor& dy, Gradients& inputs) { inputs.give(0, borders.folded(dy)); });
+  }
+  return y;
 }
 
 Tensor pixel_shuffle(const Tensor& x, int factor) {
-  BERTH_TRACE_OP("pixel_shuffle", pixel_shuffle(x, factor), x, factor);
-  const Op op("pixel_shuffle", x.device());
-  require_shuffled_image(op, x, factor);
-  const Shape& in = x.shape();
-  const int64_t area = int64_t{factor} * factor;
-  op.require(in[3] % area == 0, "x has shape {}, expected a multiple of {} channels", in, area);
-  const Tensor blocks = reshape(x, {in[0], in[1], in[2], in[3] / area, factor, factor});
-  return reshape(permute(blocks, {0, 1, 4, 2, 5, 3}).clone(), {in[0], in[1] * factor, in[2] * factor, in[3] / area});
+  return shuffle({"pixel_shuffle", "DepthToSpace"}, x, factor, false);
 }
-
 Tensor pixel_unshuffle(const Tensor& x, int factor) {
-  const Op op("pixel_unshuffle", x.device());
-  require_shuffled_image(op, x, factor);
-  const Shape& in = x.shape();
-  op.require(in[1] % factor == 0 && in[2] % factor == 0, "x has shape {}, expected multiples of {} for H and W", in,
-             factor);
-  const Tensor blocks = reshape(x, {in[0], in[1] / factor, factor, in[2] / factor, factor, in[3]});
-  return reshape(permute(blocks, {0, 1, 3, 5, 2, 4}).clone(),
-                 {in[0], in[1] / factor, in[2] / factor, in[3] * factor * factor});
+  return shuffle({"pixel_unshuffle", "SpaceToDepth"}, x, factor, true);
 }
 
 }  // namespace berth

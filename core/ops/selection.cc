@@ -36,9 +36,10 @@ Tensor mask_positions(const Op& op, const Tensor& mask) {
   return uploaded(op.device(), found, {std::ssize(found)});
 }
 
-// Checked int32 indices, from ones that may count from the end.
-Tensor from_start(const Op& op, const Tensor& indices, int64_t size) {
-  BERTH_TRACE_OP("index", from_start(op, indices, size), indices, size);
+// Checked int32 indices, from ones that may count from the end of an axis of `x`. A trace lists `x`, as that axis may
+// be dynamic even if the indices are constant.
+Tensor from_start(const Op& op, const Tensor& indices, const Tensor& x, int64_t size) {
+  BERTH_TRACE_OP("index", from_start(op, indices, x, size), indices, x, size);
   const Tensor given = op.input(indices, "an index");
   const Tensor wrapped = op.output(indices.shape(), DType::kInt32);
   compute_integers(wrapped, {.kind = kernels::IntegerOp::kWrap, .value = size}, {&given});
@@ -100,7 +101,7 @@ Selection::Selection(const Op& op, const Tensor& x, std::span<const TensorIndex>
                  given.shape(), sizes, x.shape(), source);
       total *= static_cast<double>(sizes.numel());
       op.require(total <= INT32_MAX, "the indexed axes of shape {} have 2^31 elements or more", x.shape());
-      const Tensor own = is_masked ? mask_positions(op, given) : from_start(op, given, sizes.numel());
+      const Tensor own = is_masked ? mask_positions(op, given) : from_start(op, given, x, sizes.numel());
       op.require(is_view() || broadcast_shapes(positions_.shape(), own.shape()),
                  "indices of shapes {} and {} do not broadcast", is_view() ? Shape() : positions_.shape(), own.shape());
       positions_ = is_view() ? own : positions_ * sizes.numel() + own;

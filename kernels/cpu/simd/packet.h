@@ -170,6 +170,8 @@ struct Packets {
   friend BERTH_KERNEL Packets min(Packets a, Packets b) { return each([](R x, R y) { return y < x ? y : x; }, a, b); }
   friend BERTH_KERNEL Packets abs(Packets a) { return each([](R x) { return simd::pabs(x); }, a); }
   friend BERTH_KERNEL Packets sqrt(Packets a) { return each([](R x) { return simd::psqrt(x); }, a); }
+  friend BERTH_KERNEL Packets round_down(Packets a) { return each([](R x) { return simd::pfloor(x); }, a); }
+  friend BERTH_KERNEL Packets round_nearest(Packets a) { return each([](R x) { return simd::print(x); }, a); }
   // clang-format on
   friend BERTH_KERNEL Packets if_greater(Packets a, Packets b, Packets then, Packets otherwise) {
     return each([](R x, R y, R t, R o) { return x > y ? t : o; }, a, b, then, otherwise);

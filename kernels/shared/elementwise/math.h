@@ -19,10 +19,18 @@ BERTH_KERNEL L polynomial([[maybe_unused]] L x, float first, Others... others) {
   }
 }
 
-// For |x| under 2^22. Adding the constant leaves no bits for a fraction.
+// A lane type may have faster ones of its own. A half goes to the even neighbour.
 template <class L>
-BERTH_KERNEL L nearest_small_integer(L x) {
-  return (x + L(0x1.8p23F)) - L(0x1.8p23F);
+BERTH_KERNEL L round_nearest(L x) {
+  float lanes[kWidth<L>];
+  store(lanes, 0, x);
+  return generate<L>([&lanes](int i) { return ::rintf(lanes[i]); });
+}
+
+template <class L>
+BERTH_KERNEL L round_down(L x) {
+  const L nearest = round_nearest(x);
+  return if_greater(nearest, x, nearest - L(1.0F), nearest);
 }
 
 // Makes `magnitude` negative where x is, and for a zero x gives that zero.
@@ -38,14 +46,10 @@ struct Rounding {
 
   template <class L>
   BERTH_KERNEL L value(L x) const {
-    if (kind == kSign) return Abs::derivative(if_equal(x, x, x, L(0.0F)));
-    const L size = abs(x);
-    const L nearest = if_greater(L(0x1p23F), size, (size + L(0x1p23F)) - L(0x1p23F), size);
-    if (kind == kRound) return with_sign_of(x, nearest);
-    const L down = if_greater(nearest, size, nearest - L(1.0F), nearest);
-    if (kind == kTrunc) return with_sign_of(x, down);
-    const L up = if_greater(size, nearest, nearest + L(1.0F), nearest);
-    return with_sign_of(x, if_greater(kind == kFloor ? x : -x, L(0.0F), down, up));
+    if (kind == kFloor) return round_down(x);
+    if (kind == kRound) return round_nearest(x);
+    if (kind == kSign) return if_greater(x, L(0.0F), L(1.0F), if_greater(L(0.0F), x, L(-1.0F), L(0.0F)));
+    return kind == kCeil ? -round_down(-x) : with_sign_of(x, round_down(abs(x)));
   }
   template <class L>
   static BERTH_KERNEL L derivative(L /*x*/) {
@@ -62,7 +66,7 @@ struct Sine {
 
   template <class L>
   static BERTH_KERNEL L near_zero(L x, bool of_cosine) {
-    const L turns = nearest_small_integer(x * L(2 / kPi));
+    const L turns = round_nearest(x * L(2 / kPi));
     L r = x;
     r = r - turns * L(0x1.92p0F);
     r = r - turns * L(0x1.fbp-12F);
@@ -73,7 +77,7 @@ struct Sine {
     const L even = polynomial(s, 1.0F, -0.5F, 1.0F / 24, -1.0F / 720, 1.0F / 40320);
     // The quadrant is -1, 0, 1 or 2.
     const L quarters = turns + L(of_cosine ? 1.0F : 0.0F);
-    const L quadrant = quarters - L(4.0F) * nearest_small_integer(quarters * L(0.25F) - L(0.125F));
+    const L quadrant = quarters - L(4.0F) * round_nearest(quarters * L(0.25F) - L(0.125F));
     const L size = if_equal(abs(quadrant), L(1.0F), even, odd);
     return if_greater(abs(quadrant - L(0.5F)), L(1.0F), -size, size);
   }

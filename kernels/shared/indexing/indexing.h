@@ -63,8 +63,28 @@ struct Gather : MapKernel {
     return is_below(index, size) ? inputs[0].read<L>(starts.inputs[0] + index * index_stride, col) : L(NAN);
   }
 
+  template <int kCount, class Read>
+  BERTH_KERNEL void follow_each(float* to, const int32_t* indices, const Read& read) const {
+    BERTH_UNROLL for (int i = 0; i < kCount; ++i) to[i] =
+        __builtin_expect(is_below(indices[i], size), 1) ? read(i, indices[i]) : NAN;
+  }
+
   template <class L>
   BERTH_KERNEL void map(const Starts& starts, int64_t col) const {
+    // A CPU's wide lanes would only stall on values that were just stored one by one.
+    if constexpr (kWidth < L >> 8) {
+      const bool is_float32 = inputs[0].buffer.dtype == DType::kFloat32 && out.buffer.dtype == DType::kFloat32;
+      if (is_float32 && inputs[1].col_stride == 1 && out.col_stride == 1) {
+        const int32_t* const indices = static_cast<const int32_t*>(inputs[1].buffer.data) + starts.inputs[1] + col;
+        const int64_t step = inputs[0].col_stride;
+        const float* const from = static_cast<const float*>(inputs[0].buffer.data) + starts.inputs[0] + col * step;
+        float* const to = static_cast<float*>(out.buffer.data) + starts.out + col;
+        if (step == 0 && index_stride == 1)
+          return follow_each<kWidth<L>>(to, indices, [from](int, int64_t at) { return from[at]; });
+        return follow_each<kWidth<L>>(to, indices,
+                                      [&](int i, int64_t at) { return from[i * step + at * index_stride]; });
+      }
+    }
     const auto one = [&](int i) { return follow<float>(starts, col + i); };
     out.write(starts.out, col, inputs[1].col_stride == 0 ? follow<L>(starts, col) : generate<L>(one));
   }

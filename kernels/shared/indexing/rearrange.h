@@ -51,6 +51,50 @@ struct Mirror : MapKernel {
   }
 };
 
-BERTH_KERNEL_FAMILY(RearrangeKernels, Triangle, Mirror);
+// pixel_shuffle by two, or its inverse, between packed images. Its rows are the pixels of the `deep` image, and its
+// columns the channels of the `wide` one.
+struct ShuffleByTwo : MapKernel {
+  Buffer deep;
+  Buffer wide;
+  int64_t width = 0;  // Of `deep`.
+  bool inverse = false;
+
+  struct Starts {
+    int64_t deep;
+    int64_t wide;  // Of the first of four pixels.
+  };
+
+  BERTH_KERNEL bool repeatable() const { return true; }
+  BERTH_KERNEL Starts locate(int64_t row) const { return {4 * row * cols, (4 * row - 2 * (row % width)) * cols}; }
+
+  template <class L>
+  BERTH_KERNEL void map(const Starts& starts, int64_t col) const {
+    constexpr int kCount = kWidth<L>;
+    using V = std::conditional_t<kCount == 1, float, L>;
+    const auto in_wide = [&](int part) { return starts.wide + (part / 2 * 2 * width + part % 2) * cols + col; };
+    const auto in_deep = [&](int part) { return starts.deep + 4 * col + part * kCount; };
+    float values[4 * kCount];
+    if (inverse) {
+      BERTH_UNROLL for (int part = 0; part < 4; ++part) store(values, part * kCount, load<V>(wide, in_wide(part)));
+      float woven[4 * kCount];
+      for (int i = 0; i < kCount; ++i) {
+        BERTH_UNROLL for (int part = 0; part < 4; ++part) woven[4 * i + part] = values[part * kCount + i];
+      }
+      BERTH_UNROLL for (int part = 0; part < 4; ++part) {
+        store(deep, in_deep(part), generate<V>([&](int i) { return woven[part * kCount + i]; }));
+      }
+      return;
+    }
+    BERTH_UNROLL for (int part = 0; part < 4; ++part) store(values, part * kCount, load<V>(deep, in_deep(part)));
+    float parts[4][kCount];
+    for (int i = 0; i < kCount; ++i) {
+      BERTH_UNROLL for (int part = 0; part < 4; ++part) parts[part][i] = values[4 * i + part];
+    }
+    BERTH_UNROLL for (int part = 0; part < 4; ++part)
+        store(wide, in_wide(part), generate<V>([&](int i) { return parts[part][i]; }));
+  }
+};
+
+BERTH_KERNEL_FAMILY(RearrangeKernels, Triangle, Mirror, ShuffleByTwo);
 
 }  // namespace berth::kernels

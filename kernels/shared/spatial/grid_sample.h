@@ -24,7 +24,7 @@ struct GridAxis {
     L at = (coordinate + L(1.0F)) * slope;
     if (padding == GridPadding::kReflection && extent > 0) {
       const L period(2 * extent);
-      at = at - period * Rounding{Rounding::kRound}.value(at / period);
+      at = at - period * round_nearest(at / period);
       slope = if_greater(L(0.0F), at, -slope, slope);
       at = abs(at);
     }
@@ -57,14 +57,13 @@ struct FindTaps : MapKernel {
   template <class L>
   BERTH_KERNEL void map(int64_t /*row*/, int64_t col) const {
     constexpr int kCount = kWidth<L>;
-    const Rounding whole{taps.count == 1 ? Rounding::kRound : Rounding::kFloor};
     float starts[2][kCount];
     float shares[2][kCount];
     BERTH_UNROLL for (int axis = 0; axis < 2; ++axis) {
       L slope;
       const L at =
           (axis == 0 ? across : down).pixel(generate<L>([&](int i) { return grid[2 * (col + i) + axis]; }), slope);
-      const L start = whole.value(at);
+      const L start = taps.count == 1 ? round_nearest(at) : round_down(at);
       store(starts[axis], 0, start);
       store(shares[axis], 0, at - start);
     }

@@ -201,6 +201,7 @@ void add_moving_rows(std::vector<Row>& rows) {
       return sign * (at[-1] - at[-2] - diagonal) >= 0 ? math::element(x, at) : 0;
     });
   };
+  const auto reflected = [](int64_t i) { return 4 - std::abs(4 - std::abs(i - 1)); };
   const Input wide_integers = fixed({5, 19}, -99, 99, DType::kInt64);
   rows.insert(
       rows.end(),
@@ -221,6 +222,11 @@ void add_moving_rows(std::vector<Row>& rows) {
         CALL(pad(x[0], 1, 4, 2, PadMode::kReflect)),
         MATH(moved(x[0], 1, 11, [](int64_t i) { return 4 - std::abs(4 - std::abs(i - 4)); })),
         {.depth = 2}},
+       {"pad two axes by reflecting",
+        {in({5, 5, 3})},
+        CALL(pad(x[0], {1, 0}, 1, 2, PadMode::kReflect)),
+        MATH(moved(moved(x[0], 0, 8, reflected), 1, 8, reflected)),
+        {.depth = 3}},
        {"pad by replicating",
         {block},
         CALL(pad(x[0], -1, 3, 0, PadMode::kReplicate)),
@@ -384,6 +390,8 @@ void add_image_rows(std::vector<Row>& rows) {
     });
   };
   rows.push_back({"pixel_shuffle", {in({2, 3, 5, 76})}, CALL(pixel_shuffle(x[0], 2)), shuffled});
+  rows.push_back(
+      {"pixel_shuffle undone", {in({1, 2, 3, 4 * 83})}, CALL(pixel_unshuffle(pixel_shuffle(x[0], 2), 2)), MATH(x[0])});
   rows.push_back({"pixel_unshuffle", {in({2, 6, 3, 5})}, CALL(pixel_unshuffle(x[0], 3)), unshuffled});
 
   using Options = GridSampleOptions;

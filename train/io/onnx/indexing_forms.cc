@@ -1,4 +1,5 @@
 // The ONNX forms of the ops that sort, scatter, or move elements by their position.
+#include "berth/core/ops/layout.h"
 #include "train/io/onnx/converter.h"
 
 namespace berth::onnx {
@@ -130,6 +131,36 @@ void pixel_shuffle(Converter& c) {
   c.set_result(c.graph().node("DepthToSpace", {c.input(0, order)}, attributes), order);
 }
 
+// ONNX's SpaceToDepth puts the channels in another order.
+void pixel_unshuffle(Converter& c) {
+  const Order order = channels_first(4);
+  const int64_t factor = c.integers(0, 1)[0];
+  Graph& g = c.graph();
+  const Value deep = g.node("SpaceToDepth", {c.input(0, order)}, {{"blocksize", factor}});
+  const Value by_block = g.reshape(positions_along(g, deep, 1), {factor * factor, -1});
+  c.set_result(g.node("Gather", {deep, g.reshape(g.node("Transpose", {by_block}), {-1})}, {{"axis", 1}}), order);
+}
+
+// The numbers are the mode, the two amounts and then the axes.
+void pad_from_inside(Converter& c) {
+  const Order order = c.order(0);
+  const Ints numbers = c.integers(0, static_cast<int>(c.op().numbers.size()));
+  const auto mode = static_cast<PadMode>(numbers[0]);
+  Graph& g = c.graph();
+  Value x = c.input(0, order);
+  Ints pads(2 * order.rank());
+  for (const int64_t listed : std::span(numbers).subspan(3)) {
+    const int64_t axis = position_of(order, listed);
+    pads[axis] = numbers[1];
+    pads[order.rank() + axis] = numbers[2];
+    if (mode != PadMode::kCircular) continue;
+    const Value last = g.slice(x, axis, numbers[1] > 0 ? -numbers[1] : INT64_MAX, INT64_MAX);
+    x = g.node("Concat", {last, x, g.slice(x, axis, 0, numbers[2])}, {{"axis", axis}});
+  }
+  const std::string name = mode == PadMode::kReflect ? "reflect" : "edge";
+  c.set_result(mode == PadMode::kCircular ? x : g.node("Pad", {x, g.ints(pads)}, {{"mode", name}}), order);
+}
+
 }  // namespace
 
 void add_indexing_forms(Forms& forms) {
@@ -144,7 +175,9 @@ void add_indexing_forms(Forms& forms) {
                 {"scatter", scatter},
                 {"index", index},
                 {"index_put", index_put},
-                {"pixel_shuffle", pixel_shuffle}});
+                {"pad_from_inside", pad_from_inside},
+                {"pixel_shuffle", pixel_shuffle},
+                {"pixel_unshuffle", pixel_unshuffle}});
 }
 
 }  // namespace berth::onnx

@@ -31,9 +31,9 @@ Tensor stack(const std::vector<Tensor>& parts, int axis = 0);
 // Adds that many copies of `value` at each end of an axis.
 Tensor pad(const Tensor& x, int axis, int64_t before, int64_t after, float value = 0);
 // Padding [1 2 3] by two before it gives [3 2 1 2 3], [1 1 1 2 3] or [2 3 1 2 3]. Reflecting adds less than the axis's
-// size at each end, and wrapping around at most that size.
+// size at each end, and wrapping around at most that size. Each of the axes gets the same, so {1, 2} pads an image.
 enum class PadMode : uint8_t { kReflect, kReplicate, kCircular };
-Tensor pad(const Tensor& x, int axis, int64_t before, int64_t after, PadMode mode);
+Tensor pad(const Tensor& x, const Axes& axes, int64_t before, int64_t after, PadMode mode);
 
 // Reverses the order along each of the axes.
 Tensor flip(const Tensor& x, const Axes& axes);
