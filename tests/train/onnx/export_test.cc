@@ -133,6 +133,14 @@ std::map<std::string, std::function<Tensors(const Tensor&)>> cases() {
                  pixel_unshuffle(upsample_nearest(x, 2), 2),
                  einsum("bhwc,bhvc->bwv", {x, x})};
        }},
+      {"from_set_16",
+       [](const Tensor& x) -> Tensors {
+         const Tensor twice = from_integers({1, 1}, {2});
+         const Tensor grid = slice(x, 3, 0, 2);
+         return {scatter_add(x, 3, argmax(x, 3, true), x), index_add(x, 3, twice, grid),
+                 index_put(transpose(x, 0, 3), {twice}, 2, true), grid_sample(x, grid),
+                 grid_sample(x, grid, {.padding = GridSampleOptions::kBorder, .align_corners = true})};
+       }},
       {"convolutions",
        [](const Tensor& x) -> Tensors {
          const Tensor y = conv2d(x, weights({4, 1, 3, 3}), weights({4}), {{2, 1}, {0, 2}, {1, 2}, 2});
@@ -184,6 +192,10 @@ TEST_F(Onnx, EveryOpExportsWithFixedAndDynamicSizes) {
     for (const auto& [dynamic, opset] : {std::pair{false, 13}, {true, 13}, {true, 11}, {true, 23}}) {
       OnnxOptions options = dynamic ? dynamic_ : OnnxOptions{.inputs = {{"images"}}};
       options.opset = opset;
+      if (name == "from_set_16" && opset < 16) {
+        EXPECT_ERROR(InvalidArgument, to_onnx(function, {images_}, options), "scatter_add", "operator set 16");
+        options.opset = 16;
+      }
       const std::string bytes = to_onnx(function, {images_}, options);
       const Tensor input = dynamic ? weights({3, 4, 10, 5}) : images_;
       const Tensors results = function({input});
