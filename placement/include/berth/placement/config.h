@@ -20,6 +20,9 @@ struct GpuOptions {
   // Whether a training step times the libraries' kernels for each new shape, and caches the winners on disk. By default
   // it does so only in a long run (see RunLength), on a card that no other process uses.
   std::optional<bool> tune;
+  // Off by default. On lets float32 products and convolutions use the tensor cores, from Ampere on. Those keep 10 bits
+  // of each operand's mantissa, and add in float32.
+  std::optional<bool> allow_tf32;
 };
 
 // The same for the memory of tensors and scratch on the CPU. Turning growth off needs a fraction or a limit.
@@ -47,6 +50,9 @@ void configure(const Config& config);
 // give cached pages back to get under a lower limit. Throws InvalidArgument, and changes nothing, if a device already
 // holds more than that in live tensors, or is in use as several logical devices.
 void change_memory_limit(std::string_view type, std::optional<double> fraction, std::optional<size_t> limit);
+
+// Whether the devices of `type`, "CPU" or "GPU", were given a memory fraction or limit.
+bool has_memory_limit(std::string_view type);
 
 // Tuning takes seconds and gains about 2%, which repays it after about so many steps.
 inline constexpr int64_t kStepsThatRepayTuning = 20'000;
