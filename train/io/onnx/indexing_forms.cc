@@ -1,4 +1,6 @@
 // The ONNX forms of the ops that sort, scatter, or move elements by their position.
+#include "berth/core/ops/layout.h"
+#include "berth/core/ops/spatial.h"
 #include "train/io/onnx/converter.h"
 
 namespace berth::onnx {
@@ -23,6 +25,18 @@ DType widened(DType dtype) { return is_mask(dtype) ? DType::kInt32 : dtype; }
 void set_narrowed(Converter& c, const Value& y, const Order& order) {
   const DType dtype = c.result().dtype;
   c.set_result(is_mask(dtype) ? c.graph().cast(y, element_type(dtype)) : y, order);
+}
+
+void require_opset_16(Converter& c) {
+  if (c.graph().opset() < 16) c.refuse("it has no ONNX form below operator set 16; ask for that one or a later one");
+}
+
+// For a scatter's node.
+Attributes adding_if(Converter& c, bool add, Attributes attributes = {}) {
+  if (!add) return attributes;
+  require_opset_16(c);
+  attributes["reduction"] = std::string("add");
+  return attributes;
 }
 
 void top_k(Converter& c) {
@@ -91,7 +105,21 @@ void scatter(Converter& c) {
   Graph& g = c.graph();
   const Value indices = c.input(1, order, DType::kInt64);
   const Value source = g.node("Expand", {c.plain(2), g.node("Shape", {indices})});
-  c.set_result(g.node("ScatterElements", {c.plain(0), indices, source}, {{"axis", c.integers(0, 1)[0]}}), order);
+  c.set_result(g.node("ScatterElements", {c.plain(0), indices, source},
+                      adding_if(c, c.op().name == "scatter_add", {{"axis", c.integers(0, 1)[0]}})),
+               order);
+}
+
+void index_add(Converter& c) {
+  const Order order = plain_order(c.result().shape.rank());
+  const int64_t axis = position_of(order, c.integers(0, 1)[0]);
+  Graph& g = c.graph();
+  Ints along(order.rank(), 1);
+  along[axis] = -1;
+  const Value line = g.reshape(c.input(1, plain_order(c.info(1).shape.rank()), DType::kInt64), along);
+  const Value indices = g.node("Expand", {line, g.node("Shape", {c.plain(2)})});
+  c.set_result(g.node("ScatterElements", {c.plain(0), indices, c.plain(2)}, adding_if(c, true, {{"axis", axis}})),
+               order);
 }
 
 void index(Converter& c) {
@@ -103,9 +131,9 @@ void index(Converter& c) {
 // The inputs are x, the values and then the indices.
 void index_put(Converter& c) {
   const int count = c.input_count() - 2;
-  bool has_form = c.number(0) == 0 && count > 0;
+  bool has_form = count > 0;
   for (int i = 2; i < c.input_count(); ++i) has_form = has_form && c.has(i) && !is_mask(c.info(i).dtype);
-  if (!has_form) c.refuse("it has an ONNX form only for integer tensors as indices, and without accumulating");
+  if (!has_form) c.refuse("it has an ONNX form only for integer tensors as indices");
 
   Graph& g = c.graph();
   const Value x = c.plain(0);
@@ -120,14 +148,57 @@ void index_put(Converter& c) {
   const Value whole =
       g.node("Concat", {shape, g.slice(g.node("Shape", {x}), 0, count, Shape::kMaxRank)}, {{"axis", 0}});
   c.set_result(
-      g.node("ScatterND", {x, g.node("Concat", indices, {{"axis", -1}}), g.node("Expand", {c.plain(1), whole})}),
+      g.node("ScatterND", {x, g.node("Concat", indices, {{"axis", -1}}), g.node("Expand", {c.plain(1), whole})},
+             adding_if(c, c.number(0) != 0)),
       plain_order(c.result().shape.rank()));
+}
+
+void grid_sample(Converter& c) {
+  require_opset_16(c);
+  constexpr const char* kPaddings[] = {"zeros", "border", "reflection"};
+  const Ints options = c.integers(0, 3);
+  const char* const linear = c.graph().opset() < 20 ? "bilinear" : "linear";
+  const Attributes attributes{{"mode", std::string(options[0] == GridSampleOptions::kNearest ? "nearest" : linear)},
+                              {"padding_mode", std::string(kPaddings[options[1]])},
+                              {"align_corners", options[2]}};
+  const Order order = channels_first(4);
+  c.set_result(c.graph().node("GridSample", {c.input(0, order), c.plain(1)}, attributes), order);
 }
 
 void pixel_shuffle(Converter& c) {
   const Order order = channels_first(4);
   const Attributes attributes{{"blocksize", c.integers(0, 1)[0]}, {"mode", std::string("CRD")}};
   c.set_result(c.graph().node("DepthToSpace", {c.input(0, order)}, attributes), order);
+}
+
+// ONNX's SpaceToDepth puts the channels in another order.
+void pixel_unshuffle(Converter& c) {
+  const Order order = channels_first(4);
+  const int64_t factor = c.integers(0, 1)[0];
+  Graph& g = c.graph();
+  const Value deep = g.node("SpaceToDepth", {c.input(0, order)}, {{"blocksize", factor}});
+  const Value by_block = g.reshape(positions_along(g, deep, 1), {factor * factor, -1});
+  c.set_result(g.node("Gather", {deep, g.reshape(g.node("Transpose", {by_block}), {-1})}, {{"axis", 1}}), order);
+}
+
+// The numbers are the mode, the two amounts and then the axes.
+void pad_from_inside(Converter& c) {
+  const Order order = c.order(0);
+  const Ints numbers = c.integers(0, static_cast<int>(c.op().numbers.size()));
+  const auto mode = static_cast<PadMode>(numbers[0]);
+  Graph& g = c.graph();
+  Value x = c.input(0, order);
+  Ints pads(2 * order.rank());
+  for (const int64_t listed : std::span(numbers).subspan(3)) {
+    const int64_t axis = position_of(order, listed);
+    pads[axis] = numbers[1];
+    pads[order.rank() + axis] = numbers[2];
+    if (mode != PadMode::kCircular) continue;
+    const Value last = g.slice(x, axis, numbers[1] > 0 ? -numbers[1] : INT64_MAX, INT64_MAX);
+    x = g.node("Concat", {last, x, g.slice(x, axis, 0, numbers[2])}, {{"axis", axis}});
+  }
+  const std::string name = mode == PadMode::kReflect ? "reflect" : "edge";
+  c.set_result(mode == PadMode::kCircular ? x : g.node("Pad", {x, g.ints(pads)}, {{"mode", name}}), order);
 }
 
 }  // namespace
@@ -142,9 +213,14 @@ void add_indexing_forms(Forms& forms) {
                 {"triu", triangle("GreaterOrEqual")},
                 {"one_hot", one_hot},
                 {"scatter", scatter},
+                {"scatter_add", scatter},
+                {"index_add", index_add},
+                {"grid_sample", grid_sample},
                 {"index", index},
                 {"index_put", index_put},
-                {"pixel_shuffle", pixel_shuffle}});
+                {"pad_from_inside", pad_from_inside},
+                {"pixel_shuffle", pixel_shuffle},
+                {"pixel_unshuffle", pixel_unshuffle}});
 }
 
 }  // namespace berth::onnx
