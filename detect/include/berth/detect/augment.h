@@ -49,6 +49,9 @@ void check(const AugmentOptions& options);
 struct AugmentInput {
   const LabelledImage* labelled;
   const Image* image;  // Its pixels, at any size that is in proportion.
+  ImageView view{};    // In RGB order. It stands in for a null `image`.
+
+  ImageView pixels() const { return image != nullptr ? image->view() : view; }
 };
 
 // Samples that are decided and not yet drawn: the arguments of compose_images.
