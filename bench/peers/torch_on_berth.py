@@ -26,7 +26,7 @@ IMAGE_SIDES = (96, 224, 128, 192, 160)
 BLOCK = 64 << 20
 
 
-class Residual(nn.Sequential):
+class Residual(nn.Sequential):  # type: ignore[misc, unused-ignore]
     def __init__(self, width: int) -> None:
         super().__init__(*convolution(width, width, 1), *convolution(width, width, 1))
 

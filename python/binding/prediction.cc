@@ -78,10 +78,10 @@ struct Predictor {
       given->declare(table);
       cli::apply_settings("predict", table, settings);
       wanted.check();
-      Texts loading = loading_settings(settings);
+      const Texts loading = loading_settings(settings);
       loaded = earlier != nullptr && earlier->loaded->suits(loading, wanted)
                    ? earlier->loaded
-                   : std::make_shared<const LoadedModel>(std::move(loading), std::move(given));
+                   : std::make_shared<const LoadedModel>(loading, std::move(given));
       const DeviceScope on(loaded->device);
       options = wanted.stream_options();
     });

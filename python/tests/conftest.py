@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 from support import TINY, command
 
-
 # A shell starts its background jobs with SIGINT ignored.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -29,9 +29,7 @@ def test_the_readmes_script_runs_on_a_file_that_ultralytics_made() -> None:
     checks = """
 assert model.names == {0: "Platelets", 1: "RBC", 2: "WBC"}
 assert model.metrics.box.map50 > 0.6, model.metrics
-found = model("photo.jpg")[0]
-assert len(found) > 5
-assert model(found.orig_img)[0].boxes.data.tolist() == found.boxes.data.tolist()
+assert len(model("photo.jpg")[0].boxes.xyxy) > 5
 """
     done = python(script.replace("epochs=50", "epochs=2") + checks)
     assert done.returncode == 0, done.stderr

@@ -9,29 +9,44 @@ from typing import Any
 import numpy as np
 import pytest
 from PIL import Image
-from support import LOW_CONF, command
+from support import LOW_CONF, bccd, command
 
 import berth
 from berth import YOLO
+
+#: With these, every image has 20 detections.
+OPTIONS = {"conf": LOW_CONF, "iou": 1, "max_det": 20, "imgsz": 160}
+
+
+@pytest.fixture
+def weights() -> Path:
+    """Trained ones, since what a hardly trained model finds does not depend on the image."""
+    return bccd() / "yolov8n.pt"
+
+
+@pytest.fixture
+def photos() -> list[Path]:
+    Path("photos").mkdir()
+    return [Path(shutil.copy(photo, "photos")) for photo in sorted((bccd() / "yolo/images/val").iterdir())[:3]]
 
 
 @pytest.fixture
 def model(weights: Path) -> YOLO:
     model = YOLO(weights, verbose=False)
-    model.overrides.update(conf=LOW_CONF, iou=1, max_det=20)
+    model.overrides.update(OPTIONS)
     return model
 
 
 @pytest.fixture
 def frame(photos: list[Path]) -> Any:
     """In BGR order, wider than high, and also in photo.png."""
-    image = Image.open(photos[0]).crop((0, 0, 96, 72))
+    image = Image.open(photos[0]).resize((96, 72))
     image.save("photo.png")
     return np.array(image)[..., ::-1].copy()
 
 
 def test_finds_what_the_command_finds(model: YOLO, weights: Path, photos: list[Path]) -> None:
-    expected = command("predict", model=weights, source=photos[0].parent, conf=LOW_CONF, iou=1, max_det=20, save=False)
+    expected = command("predict", model=weights, source=photos[0].parent, save=False, **OPTIONS)
     results = model(photos[0].parent)
     assert [result.path for result in results] == [image["path"] for image in expected["images"]]
     for result, image in zip(results, expected["images"], strict=True):
@@ -87,7 +102,7 @@ def test_options_apply_to_one_call(model: YOLO, frame: Any, capsys: pytest.Captu
     assert set(model(frame, classes=[1], verbose=True)[0].boxes.cls.tolist()) == {1}
     assert capsys.readouterr().err.count("model  ") == 1, "the weights are loaded once"
     assert len(model(frame)[0]) == 20
-    nothing = model(frame, conf=0.999)[0]
+    nothing = model(frame, conf=1)[0]
     assert nothing.boxes.xyxy.shape == (0, 4) and nothing.boxes.xywhn.shape == (0, 4)
     np.testing.assert_array_equal(nothing.plot(), frame)
 
@@ -109,9 +124,7 @@ def test_boxes_come_in_ultralytics_forms() -> None:
 
 
 def test_plot_and_save_draw_what_the_command_draws(model: YOLO, weights: Path, frame: Any) -> None:
-    drawn = command("predict", model=weights, source="photo.png", conf=LOW_CONF, iou=1, max_det=20)["images"][0][
-        "picture"
-    ]
+    drawn = command("predict", model=weights, source="photo.png", **OPTIONS)["images"][0]["picture"]
     before = frame.copy()
     result = model(frame)[0]
     assert Path(result.save()).read_bytes() == Path(drawn).read_bytes()
