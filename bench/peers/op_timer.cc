@@ -32,6 +32,46 @@ Function op(const std::string& name) {
   static const Tensor random_state = make_random_state(0);
 #define OP(...) [](const Inputs& x) { return __VA_ARGS__; }
   static const std::map<std::string, Tensor (*)(const Inputs&)> ops = {
+      {"sin", OP(sin(x[0]))},
+      {"atan", OP(atan(x[0]))},
+      {"atan2", OP(atan2(x[0], x[1]))},
+      {"erf", OP(erf(x[0]))},
+      {"floor", OP(floor(x[0]))},
+      {"round", OP(round(x[0]))},
+      {"sign", OP(sign(x[0]))},
+      {"log1p", OP(log1p(x[0]))},
+      {"rsqrt", OP(rsqrt(x[0]))},
+      {"isnan", OP(isnan(x[0]))},
+      {"kl_div", OP(kl_div(x[0], x[1], {.reduction = KlDivOptions::kBatchMean}))},
+      {"sort", OP(sort(x[0]).values)},
+      {"topk", OP(topk(x[0], 5).values)},
+      {"cumsum", OP(cumsum(x[0], -1))},
+      {"cumsum_first_axis", OP(cumsum(x[0], 0))},
+      {"cumprod", OP(cumprod(x[0], -1))},
+      {"prod", OP(prod(x[0], -1))},
+      {"logsumexp", OP(logsumexp(x[0], -1))},
+      {"scatter", OP(scatter(x[0], -1, x[2], x[1]))},
+      {"scatter_add", OP(scatter_add(x[0], -1, x[2], x[1]))},
+      {"index_add", OP(index_add(x[0], 0, x[2], x[1]))},
+      {"index_put", OP(index_put(x[0], {x[2]}, x[1]))},
+      {"index_by_tensor", OP(x[0][x[1]])},
+      {"index_by_mask", OP(x[0][x[1]])},
+      {"masked_fill", OP(masked_fill(x[0], x[1], -1))},
+      {"one_hot", OP(one_hot(x[0], x[1].size(0), DType::kInt64))},
+      {"clone", OP(x[0].clone())},
+      {"add_in_place", OP(x[0] += x[1])},
+      {"flip", OP(flip(x[0], -1))},
+      {"roll", OP(roll(x[0], 3, -1))},
+      {"tril", OP(tril(x[0]))},
+      {"pad_reflect", OP(pad(x[0], {1, 2}, 1, 1, PadMode::kReflect))},
+      {"pixel_shuffle", OP(pixel_shuffle(x[0], 2))},
+      {"grid_sample", OP(grid_sample(x[0], x[1]))},
+      {"einsum", OP(einsum("bik,bjk->bij", x))},
+      {"linspace", OP(linspace(0, 1, x[0].numel()))},
+      {"rand", OP(rand(x[0].shape(), random_state))},
+      {"randn", OP(randn(x[0].shape(), random_state))},
+      {"randint", OP(randint(0, 1000, x[0].shape(), random_state, DType::kInt64))},
+      {"multinomial", OP(multinomial(x[0], 1, random_state))},
       {"add", OP(x[0] + x[1])},
       {"multiply", OP(x[0] * x[1])},
       {"add_row", OP(x[0] + x[1])},
@@ -105,6 +145,7 @@ Function find(const std::string& name, DType dtype) {
   if (name == "unet") return training_step<example::UNet>(dtype, 3, 2, 32, 4);
   if (name == "vit") return training_step<example::VisionTransformer>(dtype);
   if (name == "gpt") return training_step<example::Transformer>(dtype, 1024, 768, 12, 12, 0.0F);
+  if (name == "lstm") return training_step<example::StatelessLstm>(dtype, 256);
   if (name == "classifier") return training_step<example::Classifier>(dtype);
   if (name == "transformer") return training_step<example::Transformer>(dtype, 128, 128, 4, 4, 0.1F);
   if (name == "transformer_no_dropout") return training_step<example::Transformer>(dtype, 128, 128, 4, 4, 0.0F);

@@ -66,7 +66,8 @@ class Sampling {
 }  // namespace
 
 Tensor grid_sample(const Tensor& x, const Tensor& grid, const GridSampleOptions& options) {
-  BERTH_TRACE_OP("grid_sample", grid_sample(x, grid, options), x, grid);
+  BERTH_TRACE_OP("grid_sample", grid_sample(x, grid, options), x, grid, options.mode, options.padding,
+                 options.align_corners);
   const Op op({"grid_sample", "GridSample"}, x);
   const Tensor images = image_input(op, x);
   const Tensor points = op.floating_input(grid, "the grid");
