@@ -137,6 +137,7 @@ std::vector<std::string> differing_options(std::span<const ComparedRun> runs) {
   for (const auto& [name, seen] : values) {
     if (seen.size() > 1 && std::ranges::count(kIgnoredOptions, name) == 0) names.push_back(name);
   }
+  std::ranges::stable_partition(names, [](const std::string& name) { return name == "model"; });
   return names;
 }
 

@@ -98,9 +98,9 @@ TEST_F(Compare, GivesEachRunsBestEpochAndTheOptionsThatDiffer) {
       folder_.path() / "val", folder_.path() / "a/./train/"};
   const Comparison comparison = compare_runs(folders);
   using Table = std::vector<std::vector<std::string>>;
-  EXPECT_EQ(comparison_table(comparison), (Table{{"run", "best epoch", "time", "mAP50-95", "lr0", "model"},
-                                                 {"a/train", "2 of 3", "1m05s", "0.500", "0.01", "<b>"},
-                                                 {"<i>/train", "1 of 1", "-", "0.125", "0.02", "yolo"}}));
+  EXPECT_EQ(comparison_table(comparison), (Table{{"run", "best epoch", "time", "mAP50-95", "model", "lr0"},
+                                                 {"a/train", "2 of 3", "1m05s", "0.500", "<b>", "0.01"},
+                                                 {"<i>/train", "1 of 1", "-", "0.125", "yolo", "0.02"}}));
   EXPECT_EQ(comparison.skipped, std::vector{folders[2]});
 
   write_comparison(folder_.path() / "page.html", comparison);

@@ -52,7 +52,9 @@ def as_coco(rows: list[Row], last: str) -> list[dict[str, object]]:
 
 def f1_by_conf(evaluation: Any, kind: int) -> Any:
     all_sizes = evaluation.params.areaRng[0]
-    images = [each for each in evaluation.evalImgs if each and each["category_id"] == kind and each["aRng"] == all_sizes]
+    images = [
+        each for each in evaluation.evalImgs if each and each["category_id"] == kind and each["aRng"] == all_sizes
+    ]
     counts = np.concatenate([each["dtIgnore"][0] for each in images]) == 0
     scores = np.concatenate([each["dtScores"] for each in images])[counts]
     right = np.concatenate([each["dtMatches"][0] for each in images])[counts] > 0

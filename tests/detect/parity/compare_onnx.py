@@ -32,15 +32,20 @@ VARIANTS: list[dict[str, object]] = [
     {"half": True, "opset": 18},
 ]
 # For YOLO26's head that needs no NMS.
-NMS_FREE_VARIANTS: list[dict[str, object]] = [{"nms": False, "dynamic": True, "opset": 11}, {"nms": False, "half": True}]
+NMS_FREE_VARIANTS: list[dict[str, object]] = [
+    {"nms": False, "dynamic": True, "opset": 11},
+    {"nms": False, "half": True},
+]
 
 Array = Any
 
 
-def candidates(output: Array) -> Array:
+def candidates(output: Array, every_class: bool = False) -> Array:
     """From one image's [4 + classes, anchors] to rows of corners, score and class."""
     centres, sizes, scores = output[:2].T, output[2:4].T, output[4:].T
-    return np.column_stack([centres - sizes / 2, centres + sizes / 2, scores.max(1), scores.argmax(1)])
+    corners = np.column_stack([centres - sizes / 2, centres + sizes / 2])
+    anchors, classes = np.nonzero(scores > CONF) if every_class else (np.arange(len(scores)), scores.argmax(1))
+    return np.column_stack([corners[anchors], scores[anchors, classes], classes])
 
 
 def suppress(rows: Array) -> Array:
@@ -62,7 +67,8 @@ def differences(rows: Array, others: Array, margin: float) -> list[tuple[float, 
     lowest = rows[-1, 4] if len(rows) == MAX_DET else 0
     for row in rows[rows[:, 4] > max(CONF, lowest) + margin]:
         gaps = abs(others[others[:, 5] == row[5]] - row)
-        result.append(min(((float(gap[:4].max()), float(gap[4])) for gap in gaps), default=(np.inf, np.inf)))
+        pairs = [(float(gap[:4].max()), float(gap[4])) for gap in gaps]
+        result.append(min(pairs, key=lambda pair: pair[0] + 100 * pair[1], default=(np.inf, np.inf)))
     return result
 
 
@@ -106,7 +112,7 @@ class Comparison:
         detections = 0
         for image, output in zip(images, outputs, strict=True):
             ours = np.array([[*box["box"], box["score"], box["class"]] for box in image["boxes"]]).reshape(-1, 6)
-            theirs = output if nms is not None else candidates(output) if half else suppress(candidates(output))
+            theirs = output if nms is not None else candidates(output, True) if half else suppress(candidates(output))
             theirs[:, :4] = theirs[:, :4].clip(0, [width, height, width, height])
             detections += len(ours)
             gaps += differences(ours, theirs, score_tolerance)

@@ -63,6 +63,9 @@ void Converter::convert(const std::vector<int>& results) {
     const LayerLabel label(op().layer);
     const auto form = all_forms().find(op().name);
     if (form == all_forms().end()) refuse("it has no ONNX form");
+    const bool bounds = op().name == "maximum" || op().name == "minimum" || op().name == "clamp";
+    if (bounds && graph_.opset() < 12 && !is_floating(result().dtype))
+      refuse("for integers it needs opset 12 or later");
     require_fixed_constants();
     form->second(*this);
     for (const int value : op().outputs) {

@@ -36,6 +36,7 @@ class Graph {
   // outside kMinOpset to kMaxOpset.
   Graph(int opset, bool half);
 
+  int opset() const { return opset_; }
   // While this is set, new nodes compute in float32 in any graph.
   void keep_float32(bool keeps) { keeps_float32_ = keeps; }
 
