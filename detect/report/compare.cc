@@ -63,7 +63,7 @@ void read_results(ComparedRun& run, std::vector<std::string>& columns) {
       if (column == 0) {
         run.epochs = static_cast<int>(*epoch);
       } else if (column == 1 && name == "time") {
-        run.seconds = *value;
+        run.seconds = value;
       } else {
         run.curves[name][static_cast<int>(*epoch)] = *value;
       }
