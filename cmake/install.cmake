@@ -24,10 +24,12 @@ function(berth_install_module target component)
   if(TARGET ${target})
     set_target_properties(${target} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
     install(TARGETS ${target} DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT ${component})
+    set(optional_modules ${optional_modules} ${target} PARENT_SCOPE)  # For the Python package.
   endif()
 endfunction()
 berth_install_module(berth_cuda cuda)
 berth_install_module(berth_nccl cuda)
+berth_install_module(berth_malloc cuda)
 berth_install_module(berth_mpi mpi)
 
 if(TARGET berth_cli)

@@ -85,6 +85,7 @@ void configure(const Config& config) {
   for (const MemoryChange& change : changes) check(registry, change);
   for (const MemoryChange& change : changes) apply(registry, change);
   if (gpu.deterministic) kernels::set_deterministic(*gpu.deterministic);
+  if (gpu.allow_tf32) kernels::set_allow_tf32(*gpu.allow_tf32);
   if (gpu.tune) kernels::set_tuning(gpu.tune);
   if (config.allow_soft_placement) placement::allow_soft_placement = *config.allow_soft_placement;
   if (config.log_device_placement) placement::set_text_log(*config.log_device_placement);
@@ -123,6 +124,13 @@ void change_memory_limit(std::string_view type, std::optional<double> fraction, 
   }
   // Giving pages back waits for the device, so the registry is not locked.
   for (const auto& [allocator, bytes] : new_limits) allocator->set_limit(bytes);
+}
+
+bool has_memory_limit(std::string_view type) {
+  const Registry::Locked registry;
+  const MemorySettings& settings =
+      registry->family(type).type() == "CPU" ? registry->cpu_settings : registry->accelerator_settings;
+  return settings.fraction || settings.limit;
 }
 
 RunLength::RunLength(int64_t steps) : was_long_(kernels::exchange_long_run(steps >= kStepsThatRepayTuning)) {}

@@ -126,11 +126,20 @@ std::map<std::string, std::function<Tensors(const Tensor&)>> cases() {
                  scatter(x, 3, indices, 1),
                  x[{0, Slice(1, {}, 2), kNewAxis, two}],
                  index_put(transpose(x, 0, 3), {two}, 3),
-                 pad(x, 1, 2, 1, PadMode::kReflect),
+                 pad(x, {1, 2}, 2, 1, PadMode::kReflect),
+                 pad(x, {2, -1}, 1, 2, PadMode::kCircular),
                  pad(x, 2, 1, 2, PadMode::kReplicate),
                  pixel_shuffle(concat({x, -x}, 3), 2),
                  pixel_unshuffle(upsample_nearest(x, 2), 2),
                  einsum("bhwc,bhvc->bwv", {x, x})};
+       }},
+      {"from_set_16",
+       [](const Tensor& x) -> Tensors {
+         const Tensor twice = from_integers({1, 1}, {2});
+         const Tensor grid = slice(x, 3, 0, 2);
+         return {scatter_add(x, 3, argmax(x, 3, true), x), index_add(x, 3, twice, grid),
+                 index_put(transpose(x, 0, 3), {twice}, 2, true), grid_sample(x, grid),
+                 grid_sample(x, grid, {.padding = GridSampleOptions::kBorder, .align_corners = true})};
        }},
       {"convolutions",
        [](const Tensor& x) -> Tensors {
@@ -160,6 +169,11 @@ std::map<std::string, std::function<Tensors(const Tensor&)>> cases() {
                  matmul(q, weights({6})),
                  layer_norm(x, weights({6}), weights({6}, 0)),
                  layer_norm(q),
+                 rms_norm(x, weights({6})),
+                 attention(slice(q, 1, 2, q.size(1)), q, q, {.causal = true, .offset = 2}),
+                 attention(transpose(reshape(q, {x.size(0), -1, 6, 1}), 1, 2),
+                           transpose(reshape(q, {x.size(0), -1, 2, 1}), 1, 2),
+                           transpose(reshape(q, {x.size(0), -1, 2, 1}), 1, 2)),
                  group_norm(x, 2, weights({6})),
                  attention(q, q, -q),
                  attention(q, q, q, {.causal = true, .scale = 0.1F}),
@@ -183,6 +197,10 @@ TEST_F(Onnx, EveryOpExportsWithFixedAndDynamicSizes) {
     for (const auto& [dynamic, opset] : {std::pair{false, 13}, {true, 13}, {true, 11}, {true, 23}}) {
       OnnxOptions options = dynamic ? dynamic_ : OnnxOptions{.inputs = {{"images"}}};
       options.opset = opset;
+      if (name == "from_set_16" && opset < 16) {
+        EXPECT_ERROR(InvalidArgument, to_onnx(function, {images_}, options), "scatter_add", "operator set 16");
+        options.opset = 16;
+      }
       const std::string bytes = to_onnx(function, {images_}, options);
       const Tensor input = dynamic ? weights({3, 4, 10, 5}) : images_;
       const Tensors results = function({input});
