@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <functional>
 #include <numbers>
 #include <numeric>
 
