@@ -29,6 +29,8 @@ def options(command: str) -> dict[str, Option]:
 
 
 def _to_text(value: object) -> str:
+    if type(value) in (int, float, str):  # The usual case, which a loop over frames pays for at every call.
+        return str(value)
     if isinstance(value, str | bytes | os.PathLike):
         return os.fsdecode(value)
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers.

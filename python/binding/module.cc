@@ -93,6 +93,7 @@ NB_MODULE(_native, module) {
   using namespace berth::python;
   using namespace nb::literals;
   nb::register_exception_translator(translate, nb::module_::import_("berth.errors").release().ptr());
+  nb::set_leak_warnings(false);  // A daemon thread or a notebook may hold a model until the process ends.
   Call::route_log();
   module.attr("version") = BERTH_VERSION;
   module.def("run", run, "command"_a, "settings"_a, "console"_a, "trainer"_a.none());
