@@ -36,7 +36,9 @@ struct Sequence {
   }
 
   void forward(const Tensor& states, const Tensor& inputs, const Tensor& weights, const Tensor& bias) const {
-    const Tensor right = transposed(rounded(weights, states.dtype()));
+    // Transposing the weights once is cheaper than reading them transposed in every step.
+    const Tensor turned = transposed(rounded(weights, states.dtype()));
+    const Tensor right = steps > 1 ? as_packed(turned) : turned;
     for (int64_t step = 0; step < steps; ++step) {
       multiply(narrow(entry(parts, step), 1, 0, cols(inputs)), entry(states, state(step)), right, bias);
       const kernels::CellForward cell{cell_step(states, step), matrix(entry(inputs, time(step))),

@@ -4,6 +4,39 @@
 #include "kernels/cpu/library_kernels.h"
 
 namespace berth::kernels::cpu {
+namespace {
+
+// With one block of rows, each panel is used once. A thread then packs it just before, into memory that stays in its
+// cache. `left` is read in place.
+void multiply_few_rows(const Matmul& kernel, const Words& left, const Words& right, const Panels& panels, bool pairs,
+                       const float* bias, Scratch& scratch) {
+  const auto packed = scratch.take_per_thread<float>(panels.depth * kTilePackets * Packet::kWidth);
+  auto* a_rows = scratch.take<int64_t>(kernel.m);
+  auto* c_rows = scratch.take<int64_t>(kernel.m);
+  if (scratch.measuring()) return;
+
+  fill_multiples(a_rows, kernel.m, left.pitch);
+  fill_multiples(c_rows, kernel.m, kernel.c.pitch);
+  parallel_for(panels.count(), [&](int64_t number, int thread) {
+    const int64_t col = panels.first_col(number);
+    const Panels panel{panels.depth, std::min(panels.width(number), kernel.n - col)};
+    pack_panel(kernel.transpose_b ? right.from(col, 0) : right.from(0, col), kernel.transpose_b, panel.depth, panel, 0,
+               0, packed[thread]);
+    multiply({.rows = kernel.m,
+              .left = static_cast<const float*>(left.buffer.data),
+              .left_rows = a_rows,
+              .run_length = panel.depth,
+              .right = packed[thread],
+              .panels = panel,
+              .bias = bias != nullptr ? bias + col : nullptr,
+              .out = advance(kernel.c.buffer, col),
+              .out_rows = c_rows,
+              .accumulate = kernel.accumulate,
+              .pairs = pairs});
+  });
+}
+
+}  // namespace
 
 void run(const Matmul& kernel, Scratch& scratch, const float* bias, const Fusion& fusion) {
   const bool pairs = kernel.a.buffer.dtype == DType::kBFloat16 && kernel.k % 2 == 0 &&
@@ -20,6 +53,10 @@ void run(const Matmul& kernel, Scratch& scratch, const float* bias, const Fusion
   const Panels panels{depth, kernel.n};
   const bool in_place = !kernel.transpose_a && left.buffer.dtype == DType::kFloat32 && fusion.input == nullptr;
   const int64_t blocks = divide_up(kernel.m, block);
+  if (blocks == 1 && in_place && fusion.packed == nullptr && fusion.epilogue == nullptr &&
+      panels.count() >= num_threads()) {
+    return multiply_few_rows(kernel, left, right, panels, pairs, bias, scratch);
+  }
   auto* packed = fusion.take_packed(panels.size(), scratch);
   auto* a_rows = scratch.take<int64_t>(block);
   auto* c_rows = scratch.take<int64_t>(block);

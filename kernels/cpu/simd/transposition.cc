@@ -61,7 +61,7 @@ bool copy_in_tiles(const Elementwise<Copy>& kernel) {
   const int64_t down = divide_up(kernel.cols, tile_height);
   const int64_t across = divide_up(width, tile_width);
   const int64_t tiles = kernel.rows / width * across * down;
-  const int64_t per_task = divide_up(16384, tile_height * tile_width);
+  const int64_t per_task = divide_up(65536, tile_height * tile_width);
   parallel_for(divide_up(tiles, per_task), [&](int64_t task, int /*thread*/) {
     for (int64_t tile = task * per_task; tile < std::min((task + 1) * per_task, tiles); ++tile) {
       const int64_t i = tile % down * tile_height;
