@@ -17,6 +17,16 @@ AttentionCall call_of(const Kernel& kernel) {
   return std::get<AttentionCall>(std::get<Lowering>(choose_route(kernel, {}, nullptr)).call);
 }
 
+// cuDNN builds a plan for more samples or heads than an axis of its grid can have, and fails only at the launch.
+bool exceeds_grid(const AttentionShape& shape) { return std::max(shape.samples, shape.heads) > UINT16_MAX; }
+
+// Hopper's gradient takes keys 128 at a time, and does not mask the empty half of a last tile that is half full. The
+// queries' gradient is then NaN wherever a log-sum is below -88.7, unless a causal mask hides that half. See
+// https://github.com/NVIDIA/cudnn-frontend/pull/628.
+bool exposes_half_a_tile(const AttentionShape& shape) {
+  return shape.keys % 128 == 64 && !(shape.causal && shape.offset + shape.queries <= shape.keys);
+}
+
 // A deterministic gradient keeps the gradient of every score, in whole tiles. The limit on that keeps the memory linear
 // in the sequence. What cannot be cut into smaller calls may take more, since blocks are many times slower.
 bool is_too_large(const AttentionCall& call) {
@@ -36,12 +46,12 @@ std::string describe(const AttentionKind& kind) {
 
 }  // namespace
 
-// These are cudnn-frontend's limits, but for the two on size.
+// These are cuDNN's limits and faults, but for the last two, on size.
 bool AttentionSelector::suits(const AttentionCall& call) const {
   const AttentionBackward& all = call.operands;
   const AttentionForward& in = all.forward;
   const AttentionShape& shape = in.shape;
-  if (generation_ < 8 || size_of(in.q.buffer.dtype) != 2) return false;
+  if (generation_ < 8 || size_of(in.q.buffer.dtype) != 2 || shape.keys == 1) return false;
   for (const int64_t depth : {shape.depth, shape.value_depth}) {
     if (depth % 8 != 0 || depth > (generation_ == 9 ? 256 : 128)) return false;
   }
@@ -51,6 +61,7 @@ bool AttentionSelector::suits(const AttentionCall& call) const {
     }
   }
   if (shape.causal && shape.offset != 0 && (shape.offset != shape.keys - shape.queries || in.dropout > 0)) return false;
+  if (generation_ == 9 && call.is_backward && exposes_half_a_tile(shape)) return false;
   if (generation_ == 10 && call.is_backward && call.is_deterministic && in.dropout > 0) return false;
   // Generating tokens one by one would need a new plan for each.
   constexpr int64_t kFewestQueries = 16;
@@ -62,7 +73,7 @@ bool AttentionSelector::suits(const AttentionCall& call) const {
 Support AttentionSelector::support(const Kernel& kernel) {
   const AttentionCall call = call_of(kernel);
   if (!suits(call)) return {};
-  if (is_too_large(call)) return {.is_too_large = true};
+  if (exceeds_grid(call.operands.forward.shape) || is_too_large(call)) return {.is_too_large = true};
   const std::lock_guard lock(mutex_);
   const auto agreed = agreed_.find(kind_of(call));
   if (agreed == agreed_.end()) return {.takes = true, .check_bytes = AttentionCheck::bytes(kind_of(call))};

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "kernels/cuda/attention/plan.h"
+#include "kernels/cuda/attention/selector.h"
 #include "tests/support/emulated_gpu/h100.h"
 
 namespace berth::kernels::cuda {
@@ -29,6 +30,35 @@ AttentionCall call_for(const AttentionShape& shape, bool is_backward, float drop
 
 // GPT-2 small at batch 16.
 constexpr AttentionShape kGpt{16, 12, 12, 1024, 1024, 64, 64, true};
+
+Support support_for(const AttentionShape& shape, bool trains, int generation = 9) {
+  const AttentionBackward operands = call_for(shape, trains).operands;
+  AttentionSelector selector(generation);
+  return trains ? selector.support(operands) : selector.support(operands.forward);
+}
+
+TEST(AttentionSelection, CutsWhatCudnnsGridCannotHold) {
+  EXPECT_TRUE(support_for({65535, 1, 1, 16, 16, 8, 8}, false).takes);
+  EXPECT_TRUE(support_for({65536, 1, 1, 16, 16, 8, 8}, false).is_too_large);
+  EXPECT_TRUE(support_for({1, 65536, 65536, 16, 16, 8, 8}, false).is_too_large);
+}
+
+TEST(AttentionSelection, LeavesASingleKeyToBlocks) {
+  EXPECT_TRUE(support_for({64, 16, 16, 8192, 2, 8, 8}, false).takes);
+  EXPECT_FALSE(support_for({64, 16, 16, 8192, 1, 8, 8}, false).takes);
+}
+
+TEST(AttentionSelection, KeepsHoppersGradientFromAHalfEmptyTileOfKeys) {
+  constexpr AttentionShape kHalfEmpty{8, 12, 12, 576, 576, 64, 64};
+  const Support refused = support_for(kHalfEmpty, true);
+  EXPECT_FALSE(refused.takes || refused.is_too_large);
+  EXPECT_FALSE(support_for({8, 12, 12, 640, 576, 64, 64, true}, true).takes);
+
+  EXPECT_TRUE(support_for(kHalfEmpty, false).takes);
+  EXPECT_TRUE(support_for(kHalfEmpty, true, 8).takes);
+  EXPECT_TRUE(support_for({8, 12, 12, 576, 576, 64, 64, true}, true).takes);
+  EXPECT_TRUE(support_for({8, 12, 12, 577, 577, 64, 64}, true).takes);
+}
 
 class AttentionOnAnH100 : public testing::Test {
  protected:
