@@ -22,6 +22,13 @@ class Kernel;
 struct ConvShape;
 struct InferenceConv;
 
+// The scratch memory with which a back end tries a kernel of its own before it relies on it.
+struct CheckNeed {
+  size_t bytes = 0;  // Zero if nothing is due.
+  // If more than `bytes`, what it can use to time the kernel against its alternative. It is not worth an eviction.
+  size_t for_tuning = 0;
+};
+
 // A kernel runs with `least` bytes of scratch memory, and at its best with `wanted`.
 struct ScratchNeed {
   size_t least = 0;
@@ -30,6 +37,8 @@ struct ScratchNeed {
   size_t for_tuning = 0;
   // The next launch may load code, which takes memory beside the pool.
   bool loads_code = false;
+  // If one is due, the rest stands only once check_kernel() has had this memory.
+  CheckNeed check;
 };
 
 // Which of the kernels in fused_conv.h a back end takes for one layer.
@@ -37,8 +46,12 @@ struct ConvFusion {
   bool forward = false;
   // How many parts of the weight gradient FusedConvBackward writes. Zero if the back end does not take that kernel.
   int weight_parts = 0;
-  // If not zero, the answer stands only once check_fusion() has had this much scratch memory.
-  size_t check_bytes = 0;
+  // The fused kernels take the input as a packed image, and make no gradient of it.
+  bool is_stem = false;
+  // The separate kernels copy an input or an input's gradient that is a slice, so it pays to give them a packed one.
+  bool packs_slices = false;
+  // If one is due, the rest stands only once check_fusion() has had this memory.
+  CheckNeed check;
 };
 
 // Whether a back end takes a kernel that not all do.
@@ -92,12 +105,14 @@ class Backend {
   virtual ScratchNeed scratch_need(const Kernel& kernel) = 0;
   // `scratch` is aligned to 256 bytes, and its size is within the kernel's need.
   virtual void launch(const Kernel& kernel, std::span<std::byte> scratch) = 0;
+  // Compares the code that would run the kernel with its alternative, on values of its own, and waits for the result.
+  virtual void check_kernel(const Kernel& /*kernel*/, std::span<std::byte> /*scratch*/) {}
 
   // Whether it takes fused kernels for any layer in this dtype.
   virtual bool fuses(DType /*dtype*/) { return false; }
   virtual ConvFusion conv_fusion(const ConvShape& /*shape*/, DType /*dtype*/) { return {}; }
   // Compares the layer's fused kernels with the separate ones, and waits for the result. conv_fusion() then no longer
-  // offers one that differs.
+  // offers one that differs, or that tuning finds slower.
   virtual void check_fusion(const ConvShape& /*shape*/, DType /*dtype*/, std::span<std::byte> /*scratch*/) {}
   // The size of the kernel's packed weights, or zero if the back end does not take it. Kernels that have the same
   // weights and this same size can share them.

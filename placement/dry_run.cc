@@ -47,12 +47,13 @@ class StandIn final : public DryRunBackend {
   }
   DType fast_dtype() const override { return like_.fast_dtype(); }
   bool has_side_stream() const override { return like_.has_side_stream(); }
-  kernels::ScratchNeed scratch_need(const kernels::Kernel& kernel) override { return like_.scratch_need(kernel); }
+  kernels::ScratchNeed scratch_need(const kernels::Kernel& kernel) override {
+    return without_check(like_.scratch_need(kernel));
+  }
   bool fuses(DType dtype) override { return like_.fuses(dtype); }
   // Kernels that have yet to be checked are expected to pass.
   kernels::ConvFusion conv_fusion(const kernels::ConvShape& shape, DType dtype) override {
-    const kernels::ConvFusion fusion = like_.conv_fusion(shape, dtype);
-    return {fusion.forward, fusion.weight_parts};
+    return without_check(like_.conv_fusion(shape, dtype));
   }
   kernels::Support support(const kernels::Kernel& kernel) override {
     const kernels::Support answer = like_.support(kernel);
@@ -62,6 +63,13 @@ class StandIn final : public DryRunBackend {
   std::string_view library(const kernels::Kernel& kernel) override { return like_.library(kernel); }
 
  private:
+  // A check takes little memory, once. What tuning takes counts, as it does for the libraries.
+  template <class Answer>
+  static Answer without_check(Answer answer) {
+    if (answer.check.for_tuning == 0) answer.check = {};
+    return answer;
+  }
+
   kernels::Backend& like_;
 };
 

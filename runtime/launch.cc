@@ -51,11 +51,11 @@ class Scratch {
   size_t size_ = 0;
 };
 
-// Gives scratch memory to a back end's check of its own kernels.
+// Calls check(scratch memory), which runs on the device at once.
 template <class Check>
-void run_check(const Device& device, size_t bytes, const Check& check) {
+void run_check(const Device& device, const kernels::CheckNeed& need, const Check& check) {
   {
-    const Scratch scratch(device, {bytes, bytes});
+    const Scratch scratch(device, {need.bytes, need.bytes, need.for_tuning});
     // Only now, since work that is held back may use the scratch memory.
     device.state().issue_held();
     check(scratch.bytes());
@@ -87,7 +87,11 @@ void deallocate(const Device& device, Block block) noexcept {
 
 void launch(const Device& device, const kernels::Kernel& kernel) {
   kernels::Backend& backend = placement::backend_for_queries(device);
-  const kernels::ScratchNeed need = backend.scratch_need(kernel);
+  kernels::ScratchNeed need = backend.scratch_need(kernel);
+  if (need.check.bytes != 0) {
+    run_check(device, need.check, [&](std::span<std::byte> scratch) { backend.check_kernel(kernel, scratch); });
+    need = backend.scratch_need(kernel);
+  }
   LaunchQueue* queue = CaptureScope::queue_for(device);
   const auto run = [&](std::span<std::byte> scratch) {
     const kernels::Command command{&kernel, scratch, aside_on(device) != nullptr};
@@ -110,9 +114,8 @@ bool fuses(const Device& device, DType dtype) { return placement::backend_for_qu
 kernels::ConvFusion conv_fusion(const Device& device, const kernels::ConvShape& shape, DType dtype) {
   kernels::Backend& backend = placement::backend_for_queries(device);
   const kernels::ConvFusion fusion = backend.conv_fusion(shape, dtype);
-  if (fusion.check_bytes == 0) return fusion;
-  run_check(device, fusion.check_bytes,
-            [&](std::span<std::byte> scratch) { backend.check_fusion(shape, dtype, scratch); });
+  if (fusion.check.bytes == 0) return fusion;
+  run_check(device, fusion.check, [&](std::span<std::byte> scratch) { backend.check_fusion(shape, dtype, scratch); });
   return backend.conv_fusion(shape, dtype);
 }
 
@@ -120,7 +123,7 @@ kernels::Support support(const Device& device, const kernels::Kernel& kernel) {
   kernels::Backend& backend = placement::backend_for_queries(device);
   kernels::Support answer = backend.support(kernel);
   while (answer.check_bytes != 0) {
-    run_check(device, answer.check_bytes,
+    run_check(device, {answer.check_bytes},
               [&](std::span<std::byte> scratch) { backend.check_support(kernel, scratch); });
     answer = backend.support(kernel);
   }

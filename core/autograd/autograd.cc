@@ -56,7 +56,8 @@ Node* leaf_of(const Tensor& x) {
 
 bool Gradients::started(size_t input) const {
   const Node& node = *node_.inputs[input];
-  return node.is_leaf() || pass_.queue.contains(node.sequence);
+  const auto waiting = pass_.queue.find(node.sequence);
+  return node.is_leaf() || (waiting != pass_.queue.end() && waiting->second.gradient.defined());
 }
 
 Target Gradients::target(size_t input, Tensor (*arrange)(const Tensor&)) {
@@ -79,8 +80,9 @@ Target Gradients::target(size_t input, Tensor (*arrange)(const Tensor&)) {
   }
   Waiting& waiting = pass_.queue[node->sequence];
   const bool accumulate = waiting.gradient.defined();
-  waiting = {node, accumulate ? arrange(waiting.gradient)
-                              : allocate(node->device, node->shape, node->dtype, MemoryUse::kGradients)};
+  waiting.gradient =
+      accumulate ? arrange(waiting.gradient) : allocate(node->device, node->shape, node->dtype, MemoryUse::kGradients);
+  waiting.node = node;
   pass_.largest_gradient = std::max(pass_.largest_gradient, waiting.gradient.impl().storage->bytes());
   return {waiting.gradient, accumulate};
 }
@@ -88,7 +90,9 @@ Target Gradients::target(size_t input, Tensor (*arrange)(const Tensor&)) {
 void Gradients::give(size_t input, const Tensor& gradient) {
   if (!needed(input)) return;
   if (started(input)) return copy(target(input), gradient);
-  pass_.queue[node_.inputs[input]->sequence] = {node_.inputs[input], gradient};
+  Waiting& waiting = pass_.queue[node_.inputs[input]->sequence];
+  waiting.node = node_.inputs[input];
+  waiting.gradient = gradient;
 }
 
 void Gradients::issue_aside(size_t input, std::initializer_list<Tensor> operands, const std::function<void()>& issue) {
@@ -116,6 +120,19 @@ void Gradients::give_parts(size_t input, const Tensor& parts) {
 void Gradients::join_aside() {
   pass_.aside.reset();
   pass_.part_sums.issue();
+}
+
+bool Gradients::completes(size_t input) const {
+  const Node& node = *node_.inputs[input];
+  const auto waiting = pass_.queue.find(node.sequence);
+  return node.first_consumer == node_.sequence && (waiting == pass_.queue.end() || !waiting->second.addend.defined());
+}
+
+void Gradients::make_slice_an_addend(size_t input) {
+  if (!needed(input) || !node_.inputs[input]->takes_addend || !started(input)) return;
+  Waiting& waiting = pass_.queue.at(node_.inputs[input]->sequence);
+  if (waiting.addend.defined() || waiting.gradient.is_contiguous() || !is_matrix(waiting.gradient)) return;
+  waiting.addend = std::exchange(waiting.gradient, {});
 }
 
 bool Gradients::runs_next(size_t input) const {
@@ -164,7 +181,7 @@ void run_backward(const Tensor& root, const Tensor& seed, bool retain_graph) {
     const OpLabel op(node.op);
     const LayerLabel layer(node.layer);
     const PlacedOp placed({node.op, node.op_type}, node.device, Pass::kGradient);
-    Gradients inputs(node, pass, next.unfinished.get());
+    Gradients inputs(node, pass, &next);
     backward(next.gradient, inputs);
     if (!retain_graph) node.inputs.clear();
     // Any longer, and it would only hold memory and keep the watches waiting.

@@ -52,6 +52,7 @@ struct Node {
   bool is_paused = false;                     // A leaf that no longer requires a gradient.
   // A parameter, named by `layer`, of a module that nobody has claimed: see Module.
   bool is_unclaimed = false;
+  bool takes_addend = false;  // Its backward function adds Gradients::addend() to its gradient.
 };
 
 // Null unless `x` is a leaf, or was one until it stopped requiring a gradient.
@@ -66,6 +67,7 @@ class Gradients {
     Tensor gradient;
     // Set only for a node that expects it: `gradient` has yet to go through the last pass of a batch norm's gradient.
     std::shared_ptr<const UnfinishedGradient> unfinished;
+    Tensor addend;  // Optional: a second term of the gradient, which is a matrix.
   };
   using Queue = std::map<uint64_t, Waiting>;
 
@@ -85,8 +87,8 @@ class Gradients {
     std::shared_ptr<Node> unclaimed_leaf;
   };
 
-  Gradients(const Node& node, Pass& pass, const UnfinishedGradient* unfinished = nullptr)
-      : node_(node), pass_(pass), unfinished_(unfinished) {}
+  // `own` is what the node was waiting with, if it is the one that runs.
+  Gradients(const Node& node, Pass& pass, const Waiting* own = nullptr) : node_(node), pass_(pass), own_(own) {}
 
   bool needed(size_t input) const { return node_.inputs[input] != nullptr; }
   // Whether the gradient has memory yet, so that give() would have to add.
@@ -112,22 +114,27 @@ class Gradients {
 
   // The rest lets neighbouring nodes share their work.
 
-  // Whether no later node adds to the input's gradient.
-  bool completes(size_t input) const { return node_.inputs[input]->first_consumer == node_.sequence; }
+  // Whether nothing is added to the input's gradient after this node.
+  bool completes(size_t input) const;
   // Whether the input's node runs right after this one, and has no gradient so far.
   bool runs_next(size_t input) const;
   // The gradients of the inputs of an input's node, unless an earlier backward() has gone through that.
   std::optional<Gradients> behind(size_t input) const;
   // As Waiting::unfinished, for this node's own gradient and for an input's. No more may then be added to that.
-  const UnfinishedGradient* unfinished() const { return unfinished_; }
+  const UnfinishedGradient* unfinished() const { return own_ != nullptr ? own_->unfinished.get() : nullptr; }
   void leave_unfinished(size_t input, std::shared_ptr<const UnfinishedGradient> rest);
+  // As Waiting::addend, for this node's own gradient.
+  Tensor addend() const { return own_ != nullptr ? own_->addend : Tensor(); }
+  // If the input's gradient so far is a slice and its node takes an addend, the slice becomes that. What follows then
+  // goes to packed memory, and no kernel has to add the two by itself.
+  void make_slice_an_addend(size_t input);
 
  private:
   Target target(size_t input, Tensor (*arrange)(const Tensor&));
 
   const Node& node_;
   Pass& pass_;
-  const UnfinishedGradient* unfinished_;
+  const Waiting* own_;
 };
 
 bool grad_enabled();

@@ -7,6 +7,7 @@
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
 #include "core/ops/integers.h"
+#include "core/ops/nn/fusion_hooks.h"
 #include "core/ops/nn/norm_fusion.h"
 #include "core/ops/operand.h"
 #include "kernels/shared/elementwise/math.h"
@@ -120,6 +121,7 @@ Tensor arithmetic(OpName name, Operator kind, const Operand& left, const Operand
   const Pair in(op, left, right);
   const DType dtype = in.result_dtype(op);
   Tensor y = op.output(in.shape, !is_floating(dtype) && kind == Operator::kDivide ? DType::kFloat32 : dtype);
+  if (kind == Operator::kAdd && add_in_batch_norm(op, in.a, in.b, y)) return y;
   if (y.dtype() == DType::kInt64) {
     compute_integers(y, {.kind = kernels::IntegerOp::kArithmetic, .op = kind}, {&in.a, &in.b});
   } else if (y.dtype() == DType::kInt32) {

@@ -6,7 +6,7 @@
 #include "core/op_trace.h"
 #include "core/ops/building_blocks.h"
 #include "core/ops/epilogue.h"
-#include "core/ops/nn/norm_activation.h"
+#include "core/ops/nn/fusion_hooks.h"
 #include "core/tensor/deferred_write.h"
 #include "kernels/shared/elementwise/math.h"
 
@@ -89,7 +89,7 @@ Tensor affine(const Tensor& x, float scale, float shift, DType dtype) {
   const Tensor input = op.input(x, "x");
   op.require(is_floating(dtype), "the result would be {}, expected a floating dtype", dtype);
   Tensor y = op.output(x.shape(), dtype);
-  compute(y, kernels::Affine{scale, shift}, input);
+  if (!scale_bytes_later(input, scale, shift, y)) compute(y, kernels::Affine{scale, shift}, input);
   if (Op::records({input})) {
     op.record(y, {input},
               [scale](const Tensor& dy, Gradients& inputs) { compute(inputs.target(0), kernels::Affine{scale}, dy); });

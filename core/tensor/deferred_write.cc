@@ -42,7 +42,7 @@ DeferredWrite::DeferredWrite(const Tensor& out, Write write)
       write_(std::move(write)) {}
 
 std::shared_ptr<DeferredWrite> DeferredWrite::defer(const Tensor& out, std::span<const Tensor> inputs, Write write,
-                                                    std::shared_ptr<const Offer> offer) {
+                                                    std::shared_ptr<const Offer> offer, bool reads_beside) {
   const ReadingScope reading;
   if (!may_defer(out, inputs)) {
     write(out);
@@ -58,6 +58,7 @@ std::shared_ptr<DeferredWrite> DeferredWrite::defer(const Tensor& out, std::span
   const std::lock_guard lock(lists_mutex());
   Storage::Deferred& own = out.impl().storage->deferred();
   own.writers.push_back(deferred);
+  if (reads_beside) own.readers.push_back(deferred);
   own.has_any = true;
   for (const Tensor& x : inputs) {
     if (!x.defined()) continue;
@@ -74,10 +75,12 @@ DeferredWrite::Found<DeferredWrite::Offer> DeferredWrite::find_any(const Tensor&
   {
     const std::lock_guard lock(lists_mutex());
     for (const std::shared_ptr<DeferredWrite>& writer : impl.storage->deferred().writers) {
-      if (writer->is_pending() && writer->offset_ == impl.offset && writer->shape_ == impl.shape &&
-          writer->strides_ == impl.strides && writer->dtype_ == impl.dtype) {
-        found = writer;
-      }
+      if (!writer->is_pending() || writer->strides_ != impl.strides || writer->dtype_ != impl.dtype) continue;
+      Shape shape = writer->shape_;
+      const bool has_slices = x.rank() > 0 && impl.strides[-1] == 1;
+      const int64_t spare = has_slices ? std::exchange(shape[-1], cols(x)) - cols(x) : 0;
+      const int64_t first = impl.offset - writer->offset_;
+      if (shape == impl.shape && first >= 0 && first <= spare) found = writer;
     }
   }
   if (!found) return {};

@@ -32,12 +32,19 @@ class DeferredWrite {
   };
 
   // `write` fills `out` from `inputs`, which it keeps alive. It must not hold `out`. Undefined inputs are passed over.
-  // Where deferring would not be safe, this writes at once and returns null.
+  // Where deferring would not be safe, this writes at once and returns null. With `reads_beside`, it also reads other
+  // channels of out's storage, which it reaches through `out`.
   static std::shared_ptr<DeferredWrite> defer(const Tensor& out, std::span<const Tensor> inputs, Write write,
-                                              std::shared_ptr<const Offer> offer = nullptr);
+                                              std::shared_ptr<const Offer> offer = nullptr, bool reads_beside = false);
   // The pending write of exactly the elements of `x`, and its offer. The offer is null unless there is one of type T.
   template <class T>
   static Found<T> find(const Tensor& x) {
+    Found<T> found = find_around<T>(x);
+    return found.write && found.write->shape_ == x.shape() ? found : Found<T>();
+  }
+  // The same for one whose result has `x` as a slice of its channels, or as all of them.
+  template <class T>
+  static Found<T> find_around(const Tensor& x) {
     if (!x.impl().storage->deferred().has_any) return {};
     auto [write, offer] = find_any(x);
     return {std::move(write), std::dynamic_pointer_cast<const T>(offer)};

@@ -1,10 +1,9 @@
 #include "kernels/cuda/cuda_backend.h"
 
 #include "kernels/cuda/device/device_memory.h"
-#include "kernels/cuda/device/graph.h"
 #include "kernels/cuda/device/staging.h"
 #include "kernels/cuda/device/status.h"
-#include "kernels/cuda/scratch.h"
+#include "kernels/cuda/graph/graph_maker.h"
 #include "kernels/shared/kernel.h"
 
 namespace berth::kernels::cuda {
@@ -12,7 +11,10 @@ namespace {
 
 // All that needs the device to be current when it is made and destroyed.
 struct Queue {
-  Queue(int ordinal, bool has_bfloat16) : launcher(ordinal, has_bfloat16, streams.main()) {
+  Queue(const Context& context, int ordinal, int generation, const Switches& switches)
+      : runners(ordinal, generation >= 8, switches.fusion, streams.main()),
+        launcher(runners, generation),
+        graphs(context, launcher, runners, switches) {
     // With unified addressing, which every 64-bit process has, kernels reach this memory by the host's own pointer.
     void* pinned = nullptr;
     check(cudaHostAlloc(&pinned, sizeof(uint64_t), cudaHostAllocMapped), "pin host memory");
@@ -22,9 +24,10 @@ struct Queue {
 
   std::unique_ptr<void, cudaError_t (*)(void*)> fault_word{nullptr, cudaFreeHost};
   Streams streams;
-  Streams captured;
   Staging staging;
+  GpuRunners runners;
   Launcher launcher;
+  GraphMaker graphs;
 };
 
 // An event, which the GPU stamps as its stream gets there.
@@ -69,7 +72,7 @@ class CudaBackend final : public Backend {
   explicit CudaBackend(int ordinal) : ordinal_(ordinal), context_(ordinal) {
     const Context::Scope scope(context_);
     check(cudaDeviceGetAttribute(&generation_, cudaDevAttrComputeCapabilityMajor, ordinal), "describe the GPU");
-    queue_ = std::make_unique<Queue>(ordinal, fast_dtype() == DType::kBFloat16);
+    queue_ = std::make_unique<Queue>(context_, ordinal, generation_, read_switches());
   }
 
   ~CudaBackend() override {
@@ -93,22 +96,25 @@ class CudaBackend final : public Backend {
 
   void launch(const Kernel& kernel, std::span<std::byte> scratch) override {
     const Context::Scope scope(context_);
-    queue_->launcher.launch(kernel, scratch, stream());
+    launch_on(stream(), kernel, scratch);
   }
 
-  bool fuses(DType dtype) override { return fusion().card().fuses(dtype); }
-  ConvFusion conv_fusion(const ConvShape& shape, DType dtype) override { return fusion().fusion(shape, dtype); }
+  void check_kernel(const Kernel& kernel, std::span<std::byte> scratch) override {
+    with_bench(scratch, [&](const TrialBench& bench) { queue_->launcher.check_kernel(kernel, bench); });
+  }
 
+  bool fuses(DType dtype) override { return queue_->launcher.fuses(dtype); }
+  ConvFusion conv_fusion(const ConvShape& shape, DType dtype) override {
+    return queue_->launcher.conv_fusion(shape, dtype);
+  }
   void check_fusion(const ConvShape& shape, DType dtype, std::span<std::byte> scratch) override {
-    const Context::Scope scope(context_);
-    queue_->launcher.check_fusion(shape, dtype, scratch, *this, stream());
+    with_bench(scratch, [&](const TrialBench& bench) { queue_->launcher.check_fusion(shape, dtype, bench); });
   }
 
   Support support(const Kernel& kernel) override { return queue_->launcher.support(kernel); }
 
   void check_support(const Kernel& kernel, std::span<std::byte> scratch) override {
-    const Context::Scope scope(context_);
-    queue_->launcher.check_support(kernel, scratch, *this, stream());
+    with_bench(scratch, [&](const TrialBench& bench) { queue_->launcher.check_support(kernel, bench); });
   }
 
   int64_t block_elements() const override { return kGpuBlockElements; }
@@ -133,7 +139,7 @@ class CudaBackend final : public Backend {
 
   void launch_on_side_stream(const Kernel& kernel, std::span<std::byte> scratch) override {
     const Context::Scope scope(context_);
-    queue_->launcher.launch(kernel, scratch, queue_->streams.fork());
+    launch_on(queue_->streams.fork(), kernel, scratch);
   }
 
   void upload_on_side_stream(void* device, const void* host, size_t bytes) override {
@@ -148,20 +154,34 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Graph> make_graph(std::span<const Command> commands) override {
     const Context::Scope scope(context_);
-    return cuda::make_graph(context_, queue_->launcher, commands, queue_->captured, stream());
+    return queue_->graphs.make(commands, stream());
   }
 
-  std::string_view library(const Kernel& kernel) override { return library_of(kernel, fusion().card()); }
+  std::string_view library(const Kernel& kernel) override { return queue_->launcher.library(kernel); }
 
   std::unique_ptr<Timestamp> timestamp() override { return std::make_unique<EventTimestamp>(context_, stream()); }
 
-  std::string kernel_choices() override { return queue_->launcher.kernel_choices(); }
-  void use_kernel_choices(std::string_view lines) override { queue_->launcher.use_kernel_choices(lines); }
+  std::string kernel_choices() override { return queue_->runners.kernel_choices(); }
+  void use_kernel_choices(std::string_view lines) override { queue_->runners.use_kernel_choices(lines); }
 
   uint64_t* fault_word() override { return static_cast<uint64_t*>(queue_->fault_word.get()); }
 
  private:
-  FusionSelector& fusion() const { return queue_->launcher.fusion(); }
+  void launch_on(cudaStream_t handle, const Kernel& kernel, std::span<std::byte> scratch) {
+    LaunchStream plain{handle};
+    GpuRunners::OnStream executor(queue_->runners, plain);
+    queue_->launcher.launch(kernel, scratch, executor);
+  }
+
+  // Calls use(a bench on the main stream).
+  template <class Use>
+  void with_bench(std::span<std::byte> memory, const Use& use) {
+    const Context::Scope scope(context_);
+    LaunchStream plain{stream()};
+    GpuRunners::OnStream executor(queue_->runners, plain);
+    use(TrialBench{executor, *this, memory});
+  }
+
   cudaStream_t stream() const { return queue_->streams.main(); }
 
   int ordinal_;

@@ -1,62 +1,41 @@
 #pragma once
 
-#include <mutex>
-#include <optional>
-#include <set>
-
-#include "kernels/cuda/attention/runner.h"
 #include "kernels/cuda/attention/selector.h"
-#include "kernels/cuda/cublas/gemm_runner.h"
-#include "kernels/cuda/cudnn/conv_runner.h"
-#include "kernels/cuda/fused/selector.h"
-#include "kernels/cuda/kernels/launch.h"
+#include "kernels/cuda/selector.h"
 
 namespace berth::kernels::cuda {
 
-// Turns kernels into launches and library calls on a stream. Its device must be current for every call, construction
-// and destruction included. Thread-safe.
+// Decides how each kernel runs on one card, and gives the steps to an Executor. Nothing here needs CUDA, so the
+// emulated GPU of the tests has one too. Its members are as Backend's. Thread-safe.
 class Launcher {
  public:
-  // Proves on `stream` that a kernel runs.
-  Launcher(int ordinal, bool has_bfloat16, cudaStream_t stream);
+  // `runners` outlives it. The rest is as for AttentionSelector.
+  Launcher(Runners& runners, int generation, int64_t fewest_scores = AttentionSelector::kFewestScores)
+      : runners_(runners), generation_(generation), selector_(runners), attention_(generation, fewest_scores) {}
 
   ScratchNeed scratch_need(const Kernel& kernel);
-  // Gives what keeps a library's plan alive, if it ran one. `stream` may be one that is being captured.
-  std::shared_ptr<const void> launch(const Kernel& kernel, std::span<std::byte> scratch, cudaStream_t stream);
+  void launch(const Kernel& kernel, std::span<std::byte> scratch, Executor& executor);
+  std::string_view library(const Kernel& kernel);
 
-  FusionSelector& fusion() { return fusion_; }
-  // As Backend's. `backend` copies on `stream`.
-  void check_fusion(const ConvShape& shape, DType dtype, std::span<std::byte> scratch, Backend& backend,
-                    cudaStream_t stream);
-
+  bool fuses(DType dtype) const { return runners_.card().fuses(dtype); }
+  ConvFusion conv_fusion(const ConvShape& shape, DType dtype);
   Support support(const Kernel& kernel);
-  void check_support(const Kernel& kernel, std::span<std::byte> scratch, Backend& backend, cudaStream_t stream);
 
-  // As Backend's.
-  std::string kernel_choices();
-  void use_kernel_choices(std::string_view lines);
+  void check_support(const Kernel& kernel, const TrialBench& bench);
+  void check_kernel(const Kernel& kernel, const TrialBench& bench);
+  void check_fusion(const ConvShape& shape, DType dtype, const TrialBench& bench);
 
  private:
-  class OnStream;
+  // For a kernel that no direct one can run, its `uses_own` is false.
+  Verdict direct_verdict(const Kernel& kernel);
+  // Calls visit(layer, grid, whether the rule picks it) for each pass that has a fused kernel.
+  template <class Visit>
+  void for_fused_passes(const ConvShape& shape, DType dtype, const Visit& visit) const;
 
-  GemmRunner& runner_for(const Gemm& call);
-  ConvRunner& runner_for(const PackedConv& call);
-  AttentionRunner& runner_for(const AttentionCall& call);
-  // Lets the function ask for as much shared memory as the card has.
-  void allow_shared_memory(const void* function);
-
-  bool has_bfloat16_;
-  OwnKernels own_;
-  FusionSelector fusion_;
+  Runners& runners_;
+  int generation_;
+  Selector selector_;
   AttentionSelector attention_;
-  std::mutex allowed_mutex_;
-  std::set<const void*> allowed_;
-  std::mutex libraries_;
-  Tuner tuner_;
-  // Made after the first kernel, whose failure says more about an unusable card than theirs would.
-  std::optional<GemmRunner> gemms_;
-  std::optional<ConvRunner> convolutions_;
-  AttentionRunner attentions_;
 };
 
 }  // namespace berth::kernels::cuda

@@ -49,6 +49,10 @@ struct Gemm {
   void* before_epilogue = nullptr;
 };
 
+inline int64_t weight_count(const ConvShape& shape) {
+  return int64_t{shape.out_channels} * shape.y.kernel * shape.x.kernel * (shape.in_channels / shape.groups);
+}
+
 enum class Direction : uint8_t { kForward, kDataGradient, kWeightGradient };
 
 // A convolution whose three tensors are packed, aligned to kVectorBytes and of one dtype. The direction says which of

@@ -11,27 +11,28 @@ namespace {
 template <class K>
 FusedCall fused_call(FusedPass pass, const K& kernel, const Card& card) {
   const DType dtype = kernel.weights.dtype;
-  const std::optional<FusedGrid> grid = card.fuses(dtype) ? plan_fused(pass, kernel.shape, card) : std::nullopt;
+  std::optional<FusedGrid> grid = card.fuses(dtype) ? plan_fused(pass, kernel.shape, card) : std::nullopt;
   if (!grid) throw InvalidArgument("this GPU has no fused kernel for a convolution that was given to it");
+  if (!kernel.has_sums()) grid->scratch_bytes = 0;
   return {pass, &kernel, dtype, *grid};
 }
 
 }  // namespace
 
-Route choose_route(const Kernel& kernel, const Card& card, std::byte* scratch) {
+Route choose_route(const Kernel& kernel, const Card& card, std::byte* scratch, bool direct) {
   if (const auto* fused = kernel.get_if<FusedConvForward>()) return fused_call(FusedPass::kForward, *fused, card);
   if (const auto* fused = kernel.get_if<FusedConvBackward>()) return fused_call(FusedPass::kBackward, *fused, card);
   return kernel.visit<LibraryKernels>([&](const auto& arguments) -> Route {
     if constexpr (requires { direct_conv(arguments); }) {
-      if (const auto direct = direct_conv(arguments)) return *direct;
+      if (const auto own = direct ? direct_conv(arguments) : std::nullopt) return *own;
     }
     return lower(arguments, scratch);
   });
 }
 
-std::string_view library_of(const Kernel& kernel, const Card& card) {
+std::string_view library_of(const Kernel& kernel, const Card& card, bool direct) {
   if (!kernel.is_shared()) {
-    const Route route = choose_route(kernel, card, nullptr);
+    const Route route = choose_route(kernel, card, nullptr, direct);
     if (const auto* steps = std::get_if<Lowering>(&route)) {
       return std::holds_alternative<Gemm>(steps->call) ? "cuBLASLt" : "cuDNN";
     }
@@ -39,8 +40,9 @@ std::string_view library_of(const Kernel& kernel, const Card& card) {
   return "Berth CUDA";
 }
 
-void Executor::execute(const Kernel& kernel, const Card& card, std::span<std::byte> scratch) {
-  kernel.is_shared() ? run_shared(kernel, scratch) : execute(choose_route(kernel, card, scratch.data()), scratch);
+void Executor::execute(const Kernel& kernel, const Card& card, std::span<std::byte> scratch, bool direct) {
+  kernel.is_shared() ? run_shared(kernel, scratch)
+                     : execute(choose_route(kernel, card, scratch.data(), direct), scratch);
 }
 
 void Executor::execute(const Route& route, std::span<std::byte> scratch) {

@@ -23,11 +23,12 @@ struct FusedCall {
 
 using Route = std::variant<Lowering, DirectConv, FusedCall>;
 
-// The kernel must not be a shared one. `scratch` is as for lower().
-Route choose_route(const Kernel& kernel, const Card& card, std::byte* scratch);
+// The kernel must not be a shared one. `scratch` is as for lower(). Without `direct`, the libraries also get what a
+// direct kernel could run.
+Route choose_route(const Kernel& kernel, const Card& card, std::byte* scratch, bool direct = true);
 
 // Whose code runs the kernel, as Backend::library() gives it.
-std::string_view library_of(const Kernel& kernel, const Card& card);
+std::string_view library_of(const Kernel& kernel, const Card& card, bool direct);
 
 // Runs the steps of routes in the order of the calls.
 class Executor {
@@ -42,7 +43,7 @@ class Executor {
   virtual void run(const AttentionCall& call, std::span<std::byte> workspace) = 0;
 
   // Takes any kernel. Throws InvalidArgument if `scratch` is too small.
-  void execute(const Kernel& kernel, const Card& card, std::span<std::byte> scratch);
+  void execute(const Kernel& kernel, const Card& card, std::span<std::byte> scratch, bool direct = true);
   void execute(const Route& route, std::span<std::byte> scratch);
 };
 

@@ -21,10 +21,8 @@ inline size_t dummy_output_bytes(const Gemm& gemm) {
 inline size_t dummy_output_bytes(const PackedConv& conv) {
   const ConvShape& shape = conv.shape;
   // Indexed by Direction.
-  const int64_t elements[] = {
-      int64_t{shape.batch} * shape.y.out * shape.x.out * shape.out_channels,
-      int64_t{shape.batch} * shape.y.in * shape.x.in * shape.in_channels,
-      int64_t{shape.out_channels} * shape.y.kernel * shape.x.kernel * (shape.in_channels / shape.groups)};
+  const int64_t elements[] = {int64_t{shape.batch} * shape.y.out * shape.x.out * shape.out_channels,
+                              int64_t{shape.batch} * shape.y.in * shape.x.in * shape.in_channels, weight_count(shape)};
   return dummy_output_bytes(conv.accumulate, elements[static_cast<size_t>(conv.direction)], conv.dtype);
 }
 
@@ -51,12 +49,16 @@ ScratchNeed scratch_for(const Route& route, const Workspace& workspace) {
           .loads_code = need.loads_code};
 }
 
-template <class Workspace>
-ScratchNeed scratch_for(const Kernel& kernel, const Card& card, const Workspace& workspace) {
-  if (!kernel.is_shared()) return scratch_for(choose_route(kernel, card, nullptr), workspace);
+inline ScratchNeed shared_scratch(const Kernel& kernel) {
   const std::optional<ReductionShape> reduction = kernel.reduction();
   const size_t bytes = reduction ? reduce_geometry(*reduction).scratch_bytes : 0;
   return {bytes, bytes};
+}
+
+// By the fixed rule.
+template <class Workspace>
+ScratchNeed scratch_for(const Kernel& kernel, const Card& card, const Workspace& workspace) {
+  return kernel.is_shared() ? shared_scratch(kernel) : scratch_for(choose_route(kernel, card, nullptr), workspace);
 }
 
 }  // namespace berth::kernels::cuda

@@ -3,7 +3,8 @@
 // conv_fusion() accepts.
 //
 // All matrices and the weights share one dtype. Channel counts and pitches are multiples of kFusedChannels, and
-// addresses are multiples of kFusedAlignment bytes.
+// addresses are multiples of kFusedAlignment bytes. The exception is the input of a stem (ConvFusion::is_stem), which
+// is one packed part that is not normalised, and may be bytes.
 #pragma once
 
 #include "kernels/shared/library_kernels.h"
@@ -30,6 +31,11 @@ struct ConvInput {
   static constexpr int kMaxParts = 4;
   int count = 0;
   InputPart parts[kMaxParts];
+  // For bytes, the convolution sees what Affine would store with these.
+  float byte_scale = 1;
+  float byte_shift = 0;
+
+  BERTH_KERNEL bool has_bytes() const { return parts[0].values.buffer.dtype == DType::kUInt8; }
 };
 
 // ConvForward, and then `statistics` if it has rows. Its `x` is `y`. `bias` is optional.
@@ -42,9 +48,10 @@ struct FusedConvForward {
   NormFromBatch statistics;
 
   BERTH_KERNEL bool has_statistics() const { return statistics.rows > 0; }
+  BERTH_KERNEL bool has_sums() const { return has_statistics(); }
 };
 
-// ConvDataGradient and ConvWeightGradient. `dx` overlaps no input.
+// ConvDataGradient and ConvWeightGradient. `dx` overlaps no input, and a stem has none.
 struct FusedConvBackward {
   ConvShape shape;
   ConvInput x;
@@ -54,15 +61,17 @@ struct FusedConvBackward {
   NormGradientOperands output;
   Matrix dx;
   bool accumulate_dx = false;
-  // The weight gradient is the sum of ConvFusion::weight_parts arrays of the weights' size, which are written here.
+  // The weight gradient is the sum of `part_count` arrays of the weights' size, which are written here.
   float* weight_parts = nullptr;
   // If this has rows, `x` is one normalised part and `dx` completes its gradient. The kernel then multiplies all of
   // `dx` by the activation's derivative before it stores it, and runs `input_norm`, whose `in.dy` is that `dx` and
   // whose activation is none.
   NormParameterGradient input_norm;
+  int part_count = 0;  // ConvFusion::weight_parts
 
   BERTH_KERNEL bool normalizes_output() const { return output.x.buffer.data != nullptr; }
   BERTH_KERNEL bool finishes_input_norm() const { return input_norm.rows > 0; }
+  BERTH_KERNEL bool has_sums() const { return finishes_input_norm(); }
 };
 
 // y = activation(conv's result) + residual, for weights that do not change. A back end gets this only if its

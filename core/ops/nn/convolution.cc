@@ -80,7 +80,9 @@ Tensor conv2d(const Tensor& x, const Tensor& weights, const Tensor& bias, const 
 
   Origin origin{.work =
                     static_cast<double>(conv_output_shape(shape).numel()) * static_cast<double>(w[1] * w[2] * w[3])};
-  if (const std::shared_ptr<FusedConv> fused = FusedConv::make(shape, images, filters, shift)) {
+  const kernels::ConvFusion fusion =
+      x.numel() == 0 || w[0] == 0 ? kernels::ConvFusion() : runtime::conv_fusion(op.device(), shape, images.dtype());
+  if (const std::shared_ptr<FusedConv> fused = FusedConv::make(shape, fusion, images, filters, shift)) {
     Tensor y = fused->forward(images, filters, shift, origin);
     origin.compute = [fused] { return fused->recompute(); };
     origin.sources = fused->sources();
@@ -91,7 +93,7 @@ Tensor conv2d(const Tensor& x, const Tensor& weights, const Tensor& bias, const 
     return y;
   }
 
-  Tensor y = convolve(shape, images, filters, shift);
+  Tensor y = convolve(shape, fusion.packs_slices ? packed_if_unwritten(images) : images, filters, shift);
   const Saved saved_x(images);
   const Saved saved_weights(filters);
   origin.compute = [=, bias = save_optional(shift)] {
@@ -99,9 +101,9 @@ Tensor conv2d(const Tensor& x, const Tensor& weights, const Tensor& bias, const 
   };
   origin.sources = saved_x.sources();
   op.record(y, {images, filters, shift},
-            [shape, saved_x, saved_weights, kept = set_origin(y, std::move(origin))](const Tensor& gradient,
-                                                                                     Gradients& inputs) {
-              conv_gradients(shape, saved_x, saved_weights, gradient, inputs);
+            [shape, saved_x, saved_weights, packs = fusion.packs_slices, kept = set_origin(y, std::move(origin))](
+                const Tensor& gradient, Gradients& inputs) {
+              conv_gradients(shape, saved_x, saved_weights, gradient, inputs, packs);
             });
   return y;
 }

@@ -15,7 +15,37 @@ Tensor in_vectors(const Tensor& x) { return is_in_vectors(x) ? x : clone(x); }
 
 // The same for an operand that is packed, or undefined.
 Tensor packed_in_vectors(const Tensor& x) {
-  return !x.defined() || (x.is_contiguous() && is_in_vectors(x)) ? x : clone(x);
+  return !x.defined() || (x.is_contiguous() && is_in_vectors(reshaped(x, {x.numel()}))) ? x : clone(x);
+}
+
+// If `x` has yet to be written from an image's bytes, this gives a copy of those. The copy is itself written only if
+// the bytes are about to change, and takes half the memory of `x`.
+std::optional<ScaledBytes> keep_bytes_of(const Tensor& x) {
+  const auto pending = DeferredWrite::find<ScaledBytes>(x).offer;
+  if (!pending) return std::nullopt;
+  const Tensor& bytes = pending->bytes;
+  const Tensor kept = allocate_like(bytes);
+  const auto write = [bytes](const Tensor& out) {
+    const Op op("conv2d", out.device());
+    copy(out, bytes);
+  };
+  DeferredWrite::defer(kept, {&bytes, 1}, write, pending);
+  return ScaledBytes(kept, pending->scaling);
+}
+
+// Where the values of what keep_bytes_of() gave are now.
+Tensor current_bytes(const ScaledBytes& kept) {
+  const auto pending = DeferredWrite::find<ScaledBytes>(kept.bytes).offer;
+  return pending ? pending->bytes : kept.bytes;
+}
+
+Saved save_input(const Tensor& x, const std::optional<ScaledBytes>& bytes) {
+  if (!bytes) return Saved(x);
+  const Tensor stand_in = internal_view(x);
+  set_recipe(stand_in, {[kept = *bytes](const Tensor& out, int64_t first_channel) {
+               compute(out, kept.scaling, narrow(current_bytes(kept), -1, first_channel, cols(out)));
+             }});
+  return Saved(stand_in);
 }
 
 // Calls visit(first channel, count, range) for each of a tensor's normalised ranges, and with null for the gaps.
@@ -50,7 +80,7 @@ class FusedConv::Input {
   // In the forward pass, which takes from `x` all that has been written to it.
   Input(const FusedConv& layer, const Tensor& x) {
     if (!layer.normalizes_) {
-      add(in_vectors(x));
+      layer.bytes_ ? add(*layer.bytes_) : add_whole(layer, x);
       return;
     }
     for_parts(*layer.x_.recipe(), cols(x), [&](int64_t begin, int64_t count, const NormalizedChannels* range) {
@@ -62,7 +92,7 @@ class FusedConv::Input {
   // From what the layer has saved.
   explicit Input(const FusedConv& layer) {
     if (!layer.normalizes_) {
-      add(in_vectors(layer.x_.get()));
+      layer.bytes_ ? add(*layer.bytes_) : add_whole(layer, layer.x_.get());
       return;
     }
     const Recompute& recipe = *layer.x_.recipe();
@@ -79,7 +109,7 @@ class FusedConv::Input {
   const std::array<Tensor, kMaxParts>& values() const { return values_; }
 
   kernels::ConvInput parts() const {
-    kernels::ConvInput input{count_};
+    kernels::ConvInput input{count_, {}, scaling_.scale, scaling_.shift};
     for (int i = 0; i < count_; ++i) {
       input.parts[i] = {static_cast<int>(cols(values_[i])), matrix(values_[i]), coefficients_[i], activations_[i]};
     }
@@ -88,6 +118,11 @@ class FusedConv::Input {
 
  private:
   void add(Tensor values) { values_[count_++] = std::move(values); }
+  void add_whole(const FusedConv& layer, const Tensor& x) { add(layer.fusion_.is_stem ? as_packed(x) : in_vectors(x)); }
+  void add(const ScaledBytes& kept) {
+    scaling_ = kept.scaling;
+    add(current_bytes(kept));
+  }
   void add(const NormalizedChannels& range) {
     coefficients_[count_] = range.norm->coefficients(range.first);
     activations_[count_] = range.norm->activation;
@@ -99,6 +134,7 @@ class FusedConv::Input {
   // The layer's recipe keeps their memory.
   std::array<kernels::NormCoefficients, kMaxParts> coefficients_{};
   std::array<Activation, kMaxParts> activations_{};
+  kernels::Affine scaling_;
 };
 
 struct FusedConv::Operands {
@@ -112,32 +148,32 @@ struct FusedConv::Operands {
         bias(packed_in_vectors(shift)) {}
 };
 
-std::shared_ptr<FusedConv> FusedConv::make(const kernels::ConvShape& shape, const Tensor& x, const Tensor& weights,
-                                           const Tensor& bias) {
-  if (x.numel() == 0 || shape.out_channels == 0) return nullptr;
-  const kernels::ConvFusion fusion = runtime::conv_fusion(x.device(), shape, x.dtype());
+std::shared_ptr<FusedConv> FusedConv::make(const kernels::ConvShape& shape, const kernels::ConvFusion& fusion,
+                                           const Tensor& x, const Tensor& weights, const Tensor& bias) {
   if (!fusion.forward && fusion.weight_parts == 0) return nullptr;
   return std::make_shared<FusedConv>(shape, fusion, x, weights, bias);
 }
 
-FusedConv::FusedConv(const kernels::ConvShape& shape, kernels::ConvFusion fusion, const Tensor& x,
+FusedConv::FusedConv(const kernels::ConvShape& shape, const kernels::ConvFusion& fusion, const Tensor& x,
                      const Tensor& weights, const Tensor& bias)
     : shape_(shape),
       fusion_(fusion),
       device_(x.device()),
       dtype_(x.dtype()),
-      x_(x),
+      bytes_(fusion.is_stem && fusion.forward ? keep_bytes_of(x) : std::nullopt),
+      x_(save_input(x, bytes_)),
       weights_(weights),
       bias_(save_optional(bias)),
       x_node_(x.impl().node ? x.impl().node->sequence : 0),
       normalizes_(can_normalize(x_.recipe(), cols(x))) {
-  if (!x.requires_grad() || !weights.requires_grad()) fusion_.weight_parts = 0;
+  // A stem's kernel makes no gradient of x, and the others always do.
+  if (x.requires_grad() == fusion.is_stem || !weights.requires_grad()) fusion_.weight_parts = 0;
 }
 
 Tensor FusedConv::forward(const Tensor& x, const Tensor& weights, const Tensor& bias, Origin& origin) {
   // The bias's gradient needs the finished one in memory.
   origin.takes_unfinished_gradient = fusion_.weight_parts > 0 && !(bias.defined() && bias.requires_grad());
-  if (!fusion_.forward) return convolve(shape_, x, weights, bias);
+  if (!fusion_.forward) return convolve(shape_, fusion_.packs_slices ? packed_if_unwritten(x) : x, weights, bias);
 
   // Layers whose weights share a buffer write their results in turn, and so do not all hold their inputs.
   will_use(weights, Need::kAddress);
@@ -149,7 +185,7 @@ Tensor FusedConv::forward(const Tensor& x, const Tensor& weights, const Tensor& 
 
   const auto write = [self = shared_from_this(), operands](const Tensor& out) {
     const Op op("conv2d", out.device());
-    if (self->normalizes_) return self->launch(*operands, out);
+    if (self->prepares_input()) return self->launch(*operands, out);
     const kernels::TrainingScope training;
     convolve_into(out, self->shape_, operands->x.values()[0], operands->weights, operands->bias);
   };
@@ -172,7 +208,7 @@ void FusedConv::launch(const Operands& operands, const Tensor& y, kernels::NormF
 }
 
 Tensor FusedConv::recompute() const {
-  if (!had_statistics_ && !(fusion_.forward && normalizes_)) {
+  if (!had_statistics_ && !(fusion_.forward && prepares_input())) {
     return convolve(shape_, x_.get(), weights_.get(), restore(bias_));
   }
   const Operands operands(Input(*this), weights_.get(), restore(bias_), dtype_);
@@ -182,8 +218,8 @@ Tensor FusedConv::recompute() const {
 }
 
 void FusedConv::backward(const Tensor& gradient, Gradients& inputs) const {
-  if (fusion_.weight_parts == 0 || (!normalizes_ && inputs.unfinished() == nullptr)) {
-    return conv_gradients(shape_, x_, weights_, gradient, inputs);
+  if (fusion_.weight_parts == 0 || (!prepares_input() && inputs.unfinished() == nullptr)) {
+    return conv_gradients(shape_, x_, weights_, gradient, inputs, fusion_.packs_slices);
   }
   const Tensor dy = in_vectors(gradient);
   if (inputs.needed(2)) sum_rows(inputs.packed_target(2), dy);
@@ -200,12 +236,12 @@ std::shared_ptr<const Normalization> FusedConv::norm_to_finish(const Gradients& 
 void FusedConv::fused_backward(Tensor dy, Gradients& inputs) const {
   const Operands operands(Input(*this), weights_.get(), {}, dtype_);
   const Target target = inputs.matrix_target(0);
-  const bool is_in_place = is_in_vectors(target.tensor);
+  const bool is_in_place = fusion_.is_stem || is_in_vectors(target.tensor);
   const Target dx = is_in_place ? target : allocate(device_, target.tensor.shape(), dtype_, MemoryUse::kGradients);
   const UnfinishedGradient* output = inputs.unfinished();
   // If x is also the batch norm's residual, then dy has become x's gradient, and the kernel must not read what it
   // writes.
-  if (output != nullptr && overlap(dx.tensor, dy)) {
+  if (output != nullptr && !fusion_.is_stem && overlap(dx.tensor, dy)) {
     const Tensor finished = allocate(device_, dy.shape(), dtype_, MemoryUse::kGradients);
     std::exchange(output, nullptr)->finish(finished, dy);
     dy = finished;
@@ -220,7 +256,8 @@ void FusedConv::fused_backward(Tensor dy, Gradients& inputs) const {
       .output = output != nullptr ? output->operands(dy) : kernels::NormGradientOperands{.dy = matrix(dy)},
       .dx = matrix(dx.tensor),
       .accumulate_dx = dx.accumulate,
-      .weight_parts = data(parts)};
+      .weight_parts = data(parts),
+      .part_count = fusion_.weight_parts};
   std::shared_ptr<const UnfinishedGradient> rest;
   std::optional<NormParameterTargets> parameters;
   if (auto norm = is_in_place ? norm_to_finish(inputs) : nullptr) {

@@ -9,11 +9,11 @@ namespace berth {
 
 class FusedConv : public std::enable_shared_from_this<FusedConv> {
  public:
-  // Null if the back end has no fused kernel for the layer. `bias` is optional.
-  static std::shared_ptr<FusedConv> make(const kernels::ConvShape& shape, const Tensor& x, const Tensor& weights,
-                                         const Tensor& bias);
+  // Null if `fusion` offers no kernel for the layer. `bias` is optional.
+  static std::shared_ptr<FusedConv> make(const kernels::ConvShape& shape, const kernels::ConvFusion& fusion,
+                                         const Tensor& x, const Tensor& weights, const Tensor& bias);
   // For make() alone.
-  FusedConv(const kernels::ConvShape& shape, kernels::ConvFusion fusion, const Tensor& x, const Tensor& weights,
+  FusedConv(const kernels::ConvShape& shape, const kernels::ConvFusion& fusion, const Tensor& x, const Tensor& weights,
             const Tensor& bias);
 
   // Takes make()'s tensors again, and gives the result, which may not be written yet. It fills in what `origin` offers
@@ -30,6 +30,8 @@ class FusedConv : public std::enable_shared_from_this<FusedConv> {
   class Input;
   struct Operands;
 
+  // Whether a plain convolution would first need another kernel to write its input.
+  bool prepares_input() const { return normalizes_ || bytes_; }
   void launch(const Operands& operands, const Tensor& y, kernels::NormFromBatch statistics = {}) const;
   void fused_backward(Tensor dy, Gradients& inputs) const;
   // The batch norm whose whole result is x, if this layer completes that result's gradient.
@@ -39,6 +41,8 @@ class FusedConv : public std::enable_shared_from_this<FusedConv> {
   kernels::ConvFusion fusion_;
   Device device_;
   DType dtype_;
+  // Set for a stem whose input is scaled bytes. It stands for those bytes as they were.
+  std::optional<ScaledBytes> bytes_;
   Saved x_;
   Saved weights_;
   std::optional<Saved> bias_;

@@ -3,6 +3,7 @@
 // Forward, both defer their writes. A batch norm then runs the convolution before it together with its own statistics,
 // and a convolution normalises its input itself, by the `normalized` ranges of that input's recipe. Backward, a
 // convolution does the last pass of the gradient of the batch norm after it, and the sums of the one before it.
+// A residual's sum, and a ReLU of that, join the batch norm's kernel. A stem reads an image's bytes itself.
 // Wherever one of these does not apply, the separate kernel runs.
 #pragma once
 
@@ -25,12 +26,46 @@ struct Normalization {
   bool follows_fused_conv = false;
   uint64_t node = 0;                      // The sequence of the result's node.
   std::weak_ptr<DeferredWrite> deferred;  // Of the result.
+  // Tell whether x is still as it was.
+  std::weak_ptr<Storage> x_storage;
+  uint64_t x_version = 0;
+
+  // With a residual, on a back end that fuses: NormSum writes the result, in the forward pass and whenever it is
+  // computed again. It takes the residual from `inner`'s input, if that is set.
+  bool is_sum = false;
+  std::optional<NormalizedChannels> inner;
+  Activation outer = Activation::kNone;
 
   kernels::NormCoefficients coefficients(int64_t first_channel = 0) const {
     return norm_coefficients(table, first_channel);
   }
-  // Writes the result's channels from `first_channel` on to `y`. The residual is optional.
-  void apply(const Tensor& y, const Tensor& residual, int64_t first_channel = 0) const;
+  // Writes the result's channels from `first_channel` on to `y`, and to `copy`. That and the residual are optional.
+  void apply(const Tensor& y, const Tensor& residual, int64_t first_channel = 0, const Tensor& copy = {}) const;
+};
+
+// What a batch norm's deferred write offers.
+struct PendingBatchNorm : DeferredWrite::Offer {
+  std::shared_ptr<const Normalization> norm;
+  Tensor residual;
+  // In place of `residual`, its distance in elements from the result, whose strides and storage it shares.
+  std::optional<int64_t> beside;
+
+  // Undefined if `norm` needs none.
+  Tensor residual_of(const Tensor& result) const {
+    return beside ? view(result, result.shape(), result.strides(), *beside) : residual;
+  }
+};
+
+// If `x` is a slice of a batch norm's result that has yet to be written, this writes it, and gives a packed copy from
+// the same launch. Otherwise it gives `x`.
+Tensor packed_if_unwritten(const Tensor& x);
+
+// What the deferred write that turns an RGB image's bytes into floating values offers.
+struct ScaledBytes : DeferredWrite::Offer {
+  ScaledBytes(Tensor bytes, kernels::Affine scaling) : bytes(std::move(bytes)), scaling(scaling) {}
+
+  Tensor bytes;
+  kernels::Affine scaling;
 };
 
 // What is left of a batch norm's gradient once its sums are known: NormDataGradient.

@@ -37,11 +37,12 @@ void conv_data_gradient(const kernels::ConvShape& shape, const Target& dx, const
 }
 
 void conv_gradients(const kernels::ConvShape& shape, const Saved& x, const Saved& weights, const Tensor& gradient,
-                    Gradients& inputs) {
+                    Gradients& inputs, bool packs_slices) {
   const Tensor dy = as_matrix(gradient);
   if (inputs.needed(2)) sum_rows(inputs.packed_target(2), dy);
   // The weights go first, so that a recomputed x is freed before its gradient takes memory.
   if (inputs.needed(1)) conv_weight_gradient(shape, inputs, x.get(), dy);
+  if (packs_slices) inputs.make_slice_an_addend(0);
   if (inputs.needed(0)) conv_data_gradient(shape, inputs.matrix_target(0), dy, weights.get());
 }
 

@@ -17,8 +17,9 @@ Tensor convolve(const kernels::ConvShape& shape, const Tensor& x, const Tensor& 
 void conv_weight_gradient(const kernels::ConvShape& shape, Gradients& inputs, const Tensor& x, const Tensor& dy);
 // `dx` is a matrix.
 void conv_data_gradient(const kernels::ConvShape& shape, const Target& dx, const Tensor& dy, const Tensor& weights);
-// All that is needed of the gradients of x, the weights and the bias, which are the inputs.
+// All that is needed of the gradients of x, the weights and the bias, which are the inputs. `packs_slices` is
+// as in ConvFusion.
 void conv_gradients(const kernels::ConvShape& shape, const Saved& x, const Saved& weights, const Tensor& gradient,
-                    Gradients& inputs);
+                    Gradients& inputs, bool packs_slices);
 
 }  // namespace berth

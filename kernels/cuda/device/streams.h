@@ -10,9 +10,19 @@ namespace berth::kernels::cuda {
 // Held for each capture, and by whoever waits for a whole device, since that would be an error for both.
 std::mutex& capture_mutex();
 
-// An in-order stream, and a second one for work that runs aside. Neither waits for the host program's default stream or
-// holds it up. Their device must be current for every call, construction and destruction included. Thread-safe: a wait
-// takes the event as it is at that call, and another thread's later record only covers more.
+using StreamPointer = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
+using EventPointer = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
+
+// The stream neither waits for the host program's default stream nor holds it up.
+StreamPointer make_stream();
+// These order streams. The event cannot be timed.
+EventPointer make_event();
+void record_event(const EventPointer& event, cudaStream_t stream);
+void wait_for_event(cudaStream_t stream, const EventPointer& event);
+
+// An in-order stream, and a second one for work that runs aside. Their device must be current for every call,
+// construction and destruction included. Thread-safe: a wait takes the event as it is at that call, and another
+// thread's later record only covers more.
 class Streams {
  public:
   Streams();
@@ -20,21 +30,14 @@ class Streams {
   cudaStream_t main() const { return main_.get(); }
   // Gives the second stream, now behind all of the main one's work so far.
   cudaStream_t fork() const;
-  // While the main stream is captured, only after a fork in the same capture.
   void join() const;
   void synchronize() const;
 
  private:
-  using Stream = std::unique_ptr<CUstream_st, cudaError_t (*)(cudaStream_t)>;
-  using Event = std::unique_ptr<CUevent_st, cudaError_t (*)(cudaEvent_t)>;
-
-  static Stream make_stream();
-  static Event make_event();
-
-  Stream main_;
-  Stream side_;
-  Event forked_;
-  Event joined_;
+  StreamPointer main_;
+  StreamPointer side_;
+  EventPointer forked_;
+  EventPointer joined_;
 };
 
 }  // namespace berth::kernels::cuda

@@ -2,7 +2,8 @@
 // from them, and the others the block's part of the weight gradient.
 #pragma once
 
-#include "kernels/cuda/fused/tile_product.h"
+#include "kernels/cuda/fused/depthwise.h"
+#include "kernels/cuda/fused/stem.h"
 
 namespace berth::kernels::cuda {
 
@@ -26,9 +27,15 @@ class BackwardThread {
         own_x_(kernel.x, first_channel_ + x_window_.channel()) {}
 
   BERTH_DEVICE void run(const FusedMemory& memory) const {
-    fetch_weights();
+    if constexpr (T::kDepthwise) {
+      fetch_depthwise_weights<T>(thread_, kernel_.weights, kernel_.shape.out_channels);
+    } else {
+      fetch_weights();
+    }
     if (thread_.index() < T::kProductWarps * kWarpThreads) {
       make_data_gradient();
+    } else if constexpr (T::kDepthwise) {
+      sum_depthwise_weight_gradient();
     } else {
       sum_weight_gradient();
     }
@@ -36,7 +43,7 @@ class BackwardThread {
   }
 
  private:
-  using Product = TileProduct<T, Thread>;
+  using Product = ProductOf<T, Thread>;
   using XWindow = Window<T::kDtype, T::kTileHeight * T::kStride, kTileWidth * T::kStride, T::kStride, T::kFolded>;
   static constexpr int kXPixelBytes = padded_row_bytes(T::kBlockChannels);
 
@@ -73,7 +80,8 @@ class BackwardThread {
   // kCount is as in Window::differentiate().
   template <int kCount, class Use>
   BERTH_DEVICE void for_prepared_tiles(const Use& use) const {
-    const int own_dy = dy_window_.channel() < kernel_.shape.out_channels ? dy_window_.channel() : -1;
+    const int dy_channel = (T::kDepthwise ? first_channel_ : 0) + dy_window_.channel();
+    const int own_dy = dy_channel < kernel_.shape.out_channels ? dy_channel : -1;
     const NormGradientOperands& output = kernel_.output;
     for_tiles<T>(
         thread_, grid_,
@@ -195,6 +203,38 @@ class BackwardThread {
     }
   }
 
+  // Four lanes hold a group's channels of one pixel, and a warp takes eight pixels at a time.
+  BERTH_DEVICE void sum_depthwise_weight_gradient() const {
+    constexpr int kCount = T::kDyTiles * kMmaRows / 4;
+    const int lane = thread_.index() % kWarpThreads;
+    const int warp = thread_.index() / kWarpThreads - T::kProductWarps;
+    const int tap_y = warp % T::kKernel;
+    const int channel = (warp / T::kKernel * 4 + lane % 4) * kCount;
+    const auto values_at = [&](int offset) {
+      return load_values<T::kDtype, kCount>(thread_.shared(offset + 2 * channel)).lanes();
+    };
+    Lanes totals[T::kKernel] = {};
+    for_prepared_tiles<kCount>([&](const Corner& /*tile*/, int stage) {
+      BERTH_DEVICE_PRAGMA(unroll 2) for (int first = 0; first < T::kTileHeight * kTileWidth; first += 8) {
+        const int place = first + pixel_of_lane(lane);
+        const int dy = (place / kTileWidth + T::shift_along(tap_y)) * T::kWindowWidth + place % kTileWidth;
+        BERTH_DEVICE_UNROLL for (int tap_x = 0; tap_x < T::kKernel; ++tap_x) {
+          const int x = x_offset(place, T::phase_along(tap_y), T::phase_along(tap_x));
+          totals[tap_x] = totals[tap_x] + values_at(activated_x_in(stage) + x) *
+                                              values_at(stage + (dy + T::shift_along(tap_x)) * kXPixelBytes);
+        }
+      }
+    });
+
+    const int channels = kernel_.shape.out_channels;
+    float* part = kernel_.weight_parts + int64_t{thread_.block()} * (channels * T::kTaps);
+    BERTH_DEVICE_UNROLL for (int i = 0; i < T::kKernel * kCount; ++i) {
+      const int own = first_channel_ + channel + i % kCount;
+      const float sum = add_over_pixels(thread_, totals[i / kCount].lane[i % kCount]);
+      if (lane < 4 && own < channels) part[own * T::kTaps + tap_y * T::kKernel + i / kCount] = sum;
+    }
+  }
+
   const FusedConvBackward& kernel_;
   const FusedGrid& grid_;
   const Thread& thread_;
@@ -207,7 +247,8 @@ class BackwardThread {
 template <class T, class Thread>
 BERTH_DEVICE void fused_body(const FusedConvBackward& kernel, const FusedGrid& grid, const FusedMemory& memory,
                              const Thread& thread) {
-  BackwardThread<T, Thread>(kernel, grid, thread).run(memory);
+  std::conditional_t<T::kStem, StemBackwardThread<T, Thread>, BackwardThread<T, Thread>>(kernel, grid, thread)
+      .run(memory);
 }
 
 }  // namespace berth::kernels::cuda

@@ -1,7 +1,8 @@
 // One thread of FusedConvForward.
 #pragma once
 
-#include "kernels/cuda/fused/tile_product.h"
+#include "kernels/cuda/fused/depthwise.h"
+#include "kernels/cuda/fused/stem.h"
 
 namespace berth::kernels::cuda {
 
@@ -25,24 +26,51 @@ struct BlockMoments {
   }
 };
 
+// A thread's share of bringing the weights and the windows into shared memory. fetch() and prepare() are for_tiles()'s.
 template <class T, class Thread>
-BERTH_DEVICE void fetch_forward_weights(const Thread& thread, const FusedConvForward& kernel, const FusedGrid& grid,
-                                        const typename T::InputWindow& window) {
-  const ConvShape& shape = kernel.shape;
-  const auto* weights = static_cast<const uint16_t*>(kernel.weights.data);
-  window.for_own_rows(T::kBlockChannels * T::kTaps, [&](int row) {
-    const int channel = thread.channel_block() * T::kBlockChannels + row / T::kTaps;
-    const int tap = row % T::kTaps;
-    const int to =
-        T::column_of(row / T::kTaps) * T::weight_row_bytes(grid.depth) + 2 * (tap * grid.depth + window.channel());
-    if (channel < shape.out_channels && window.channel() < shape.in_channels) {
-      thread.template copy<kVectorBytes>(to,
-                                         weights + (channel * T::kTaps + tap) * shape.in_channels + window.channel());
+class ForwardInput {
+ public:
+  BERTH_DEVICE ForwardInput(const FusedConvForward& kernel, const FusedGrid& grid, const Thread& thread)
+      : kernel_(kernel),
+        grid_(grid),
+        thread_(thread),
+        window_(thread, grid.depth),
+        own_(kernel.x, (T::kDepthwise ? thread.channel_block() * T::kBlockChannels : 0) + window_.channel()) {}
+
+  BERTH_DEVICE void fetch_weights() const {
+    const ConvShape& shape = kernel_.shape;
+    if constexpr (T::kDepthwise) {
+      fetch_depthwise_weights<T>(thread_, kernel_.weights, shape.out_channels);
     } else {
-      store_values(thread.shared(to), Stored<T::kDtype>{});
+      const auto* weights = static_cast<const uint16_t*>(kernel_.weights.data) + window_.channel();
+      window_.for_own_rows(T::kBlockChannels * T::kTaps, [&](int row) {
+        const int channel = thread_.channel_block() * T::kBlockChannels + row / T::kTaps;
+        const int tap = row % T::kTaps;
+        const int to = T::column_of(row / T::kTaps) * T::weight_row_bytes(grid_.depth) +
+                       2 * (tap * grid_.depth + window_.channel());
+        if (channel < shape.out_channels && window_.channel() < shape.in_channels) {
+          thread_.template copy<kVectorBytes>(to, weights + (channel * T::kTaps + tap) * shape.in_channels);
+        } else {
+          store_values(thread_.shared(to), Stored<T::kDtype>{});
+        }
+      });
     }
-  });
-}
+  }
+
+  BERTH_DEVICE void fetch(const Corner& tile, int stage) const {
+    window_.fetch(thread_, kernel_.x.parts[own_.part].values, own_.channel, grid_.x, T::window_corner(tile), stage);
+  }
+  BERTH_DEVICE void prepare(const Corner& tile, int stage) const {
+    window_.normalize(thread_, kernel_.x.parts[own_.part], own_.channel, grid_.x, T::window_corner(tile), stage, stage);
+  }
+
+ private:
+  const FusedConvForward& kernel_;
+  const FusedGrid& grid_;
+  const Thread& thread_;
+  typename T::InputWindow window_;
+  PartChannel own_;
+};
 
 template <class T>
 BERTH_DEVICE int pixels_in_tile(const Frame& frame, const Corner& tile) {
@@ -54,9 +82,8 @@ BERTH_DEVICE int pixels_in_tile(const Frame& frame, const Corner& tile) {
 template <class T, class Thread>
 BERTH_DEVICE void fused_body(const FusedConvForward& kernel, const FusedGrid& grid, const FusedMemory& memory,
                              const Thread& thread) {
-  using Product = TileProduct<T, Thread>;
-  const typename T::InputWindow window(thread, grid.depth);
-  const PartChannel own(kernel.x, window.channel());
+  using Product = ProductOf<T, Thread>;
+  std::conditional_t<T::kStem, StemInput<T, Thread>, ForwardInput<T, Thread>> input(kernel, grid, thread);
   const int first_channel = thread.channel_block() * T::kBlockChannels;
   auto* pivots = static_cast<float*>(thread.shared(grid.pivots));
   Product product(thread, grid.depth);
@@ -93,15 +120,10 @@ BERTH_DEVICE void fused_body(const FusedConvForward& kernel, const FusedGrid& gr
     }
   };
 
-  fetch_forward_weights<T>(thread, kernel, grid, window);
+  input.fetch_weights();
   for_tiles<T>(
-      thread, grid,
-      [&](const Corner& tile, int stage) {
-        window.fetch(thread, kernel.x.parts[own.part].values, own.channel, grid.x, T::window_corner(tile), stage);
-      },
-      [&](const Corner& tile, int stage) {
-        window.normalize(thread, kernel.x.parts[own.part], own.channel, grid.x, T::window_corner(tile), stage, stage);
-      },
+      thread, grid, [&](const Corner& tile, int stage) { input.fetch(tile, stage); },
+      [&](const Corner& tile, int stage) { input.prepare(tile, stage); },
       [&](const Corner& tile, int stage) {
         product.multiply(stage, 0);
         if (pixels == 0 && kernel.has_statistics()) choose_pivots();

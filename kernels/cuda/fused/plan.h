@@ -21,6 +21,9 @@ struct Card {
 
 enum class FusedPass : uint8_t { kForward, kBackward };
 
+// A layer that is of no special kind counts as dense, whether or not a variant can run it.
+FusedKind fused_kind(const ConvShape& shape);
+
 // Empty if no variant can run the layer on that card. The variant depends on neither the batch nor the image size.
 std::optional<FusedGrid> plan_fused(FusedPass pass, const ConvShape& shape, const Card& card);
 

@@ -20,7 +20,10 @@ struct Tiling {
   static constexpr bool kBackward = kIsBackward;
   static constexpr DType kDtype = kOwnDtype;
   static constexpr int kKernel = variant().kernel;
-  static constexpr int kTaps = kKernel * kKernel;
+  static constexpr bool kDepthwise = variant().kind == FusedKind::kDepthwise;
+  static constexpr bool kStem = variant().is_stem();
+  static constexpr int kStemDepth = variant().stem_depth();
+  static constexpr int kTaps = kStem ? kKernel : kKernel * kKernel;
   static constexpr int kStride = variant().stride;
   static constexpr bool kFolded = kKernel == 1;
   static constexpr int kPixelTiles = variant().pixel_tiles;
@@ -31,9 +34,9 @@ struct Tiling {
   static constexpr int kMaxThreads = variant().threads(variant().max_groups);
   static constexpr int kResidentBlocks = variant().resident_blocks;
   static constexpr int kTileHeight = variant().tile_height();
-  static constexpr int kWindowStride = kBackward ? 1 : kStride;
-  static constexpr int kWindowHeight = variant().window_side(kTileHeight);
-  static constexpr int kWindowWidth = variant().window_side(kTileWidth);
+  static constexpr int kWindowStride = variant().makes_data_gradient() ? 1 : kStride;
+  static constexpr int kWindowHeight = variant().window_height();
+  static constexpr int kWindowWidth = variant().window_width();
   using InputWindow = Window<kDtype, kWindowHeight, kWindowWidth, kWindowStride, kFolded>;
 
   // A product leaves each thread two adjacent columns of each channel tile. The weights are placed so that those of
@@ -50,7 +53,7 @@ struct Tiling {
 
   // With a stride of 2, the pixels of dx fall into four phases by whether their row and column are odd, and each tap
   // reaches one phase.
-  static constexpr int kPhasesAlong = kBackward ? kStride : 1;
+  static constexpr int kPhasesAlong = kStride / kWindowStride;
   static BERTH_DEVICE constexpr int phase_along(int tap) { return kPhasesAlong == 2 && tap != 1 ? 1 : 0; }
   // How far into the window a tap reads, along one axis.
   static BERTH_DEVICE constexpr int shift_along(int tap) {
@@ -110,23 +113,60 @@ BERTH_DEVICE void for_tiles(const Thread& thread, const FusedGrid& grid, const F
   thread.barrier();
 }
 
+// The sum over the eight lanes of a warp that have the same channels as this one. All of the warp's threads call it.
+template <class Thread>
+BERTH_DEVICE float add_over_pixels(const Thread& thread, float own) {
+  BERTH_DEVICE_UNROLL for (int mask = 4; mask < kWarpThreads; mask *= 2) own += thread.exchange(own, mask);
+  return own;
+}
+
 // A thread of one of the warps that multiply windows with the weights.
 template <class T, class Thread>
-class TileProduct {
+class ProductThread {
  public:
   using Sums = Lanes[2][T::kRuns];
-
-  BERTH_DEVICE TileProduct(const Thread& thread, int depth)
-      : thread_(thread),
-        lane_(thread.index() % kWarpThreads),
-        pixel_warp_(thread.index() / kWarpThreads / kChannelWarps),
-        first_column_(thread.index() / kWarpThreads % kChannelWarps * T::kChannelTiles * kMmaCols),
-        depth_(depth) {}
+  // A thread has results for kRows of the tile's pixels.
+  static constexpr int kRows = 2 * T::kPixelTiles;
 
   // The first channel of one of this thread's runs, within the block.
   BERTH_DEVICE int channel(int run) const { return first_column_ + run * T::kRunStep + lane_ % 4 * T::kRun; }
-  // A thread has results for kRows of the tile's pixels.
-  static constexpr int kRows = 2 * T::kPixelTiles;
+
+  // Adds the threads' sums over the warp, and leaves them at the start of shared memory as [pixel warp][2][channel].
+  BERTH_DEVICE void share(const Sums& sums) const {
+    float* own = static_cast<float*>(thread_.shared(0)) + pixel_warp_ * 2 * T::kBlockChannels;
+    BERTH_DEVICE_UNROLL for (int i = 0; i < 2 * T::kRuns * T::kRun; ++i) {
+      const int kind = i / (T::kRuns * T::kRun);
+      const int run = i / T::kRun % T::kRuns;
+      const float sum = add_over_pixels(thread_, sums[kind][run].lane[i % T::kRun]);
+      if (lane_ < 4) own[kind * T::kBlockChannels + channel(run) + i % T::kRun] = sum;
+    }
+  }
+
+ protected:
+  static constexpr int kChannelWarps = T::kProductWarps / kPixelWarps;
+
+  BERTH_DEVICE explicit ProductThread(const Thread& thread)
+      : thread_(thread),
+        lane_(thread.index() % kWarpThreads),
+        pixel_warp_(thread.index() / kWarpThreads / kChannelWarps),
+        first_column_(thread.index() / kWarpThreads % kChannelWarps * T::kChannelTiles * kMmaCols) {}
+
+  const Thread& thread_;
+  int lane_;
+  int pixel_warp_;
+  int first_column_;
+};
+
+// One that multiplies on the tensor cores.
+template <class T, class Thread>
+class TileProduct : public ProductThread<T, Thread> {
+  using Base = ProductThread<T, Thread>;
+
+ public:
+  using Base::kRows;
+
+  BERTH_DEVICE TileProduct(const Thread& thread, int depth) : Base(thread), depth_(depth) {}
+
   BERTH_DEVICE int tile_pixel(int row) const { return pixel_warp_ * kRows * 8 + row * 8 + lane_ / 4; }
 
   BERTH_DEVICE Lanes result(int row, int run) const {
@@ -139,12 +179,13 @@ class TileProduct {
 
   // Multiplies the window at that offset with the taps of one phase.
   BERTH_DEVICE void multiply(int window, int phase) {
-    const int pixel_bytes = padded_row_bytes(depth_);
+    const int pixel_bytes = T::kStem ? kStemPixelBytes : padded_row_bytes(depth_);
     const int row_bytes = T::weight_row_bytes(depth_);
     int pixels[T::kPixelTiles];
     BERTH_DEVICE_UNROLL for (int m = 0; m < T::kPixelTiles; ++m) {
       const int pixel = (pixel_warp_ * T::kPixelTiles + m) * kMmaRows + lane_ % 16;
-      const int place = pixel / kTileWidth * T::kWindowStride * T::kWindowWidth + pixel % kTileWidth;
+      const int place =
+          pixel / kTileWidth * T::kWindowStride * T::kWindowWidth + pixel % kTileWidth * (T::kStem ? T::kStride : 1);
       pixels[m] = window + place * pixel_bytes + lane_ / 16 * kVectorBytes;
       BERTH_DEVICE_UNROLL for (auto& tile : totals_[m]) tile[0] = tile[1] = tile[2] = tile[3] = 0;
     }
@@ -153,7 +194,9 @@ class TileProduct {
                             ? lane_ % 16 * row_bytes + 2 * first_column_ + lane_ / 16 * kVectorBytes
                             : (first_column_ + lane_ / 16 * 8 + lane_ % 8) * row_bytes + lane_ / 8 % 2 * kVectorBytes;
     const auto step = [&](int k, int tap) {
-      const int shift = T::InputWindow::place(T::shift_along(tap / T::kKernel), T::shift_along(tap % T::kKernel));
+      const int shift = T::kStem
+                            ? tap * T::kWindowWidth
+                            : T::InputWindow::place(T::shift_along(tap / T::kKernel), T::shift_along(tap % T::kKernel));
       uint32_t a[T::kPixelTiles][4];
       BERTH_DEVICE_UNROLL for (int m = 0; m < T::kPixelTiles; ++m) {
         thread_.template load_matrices<false>(a[m], pixels[m] + shift * pixel_bytes + 2 * k);
@@ -180,30 +223,17 @@ class TileProduct {
     }
   }
 
-  // Adds the threads' sums over the warp, and leaves them at the start of shared memory as [pixel warp][2][channel].
-  BERTH_DEVICE void share(const Sums& sums) const {
-    float* own = static_cast<float*>(thread_.shared(0)) + pixel_warp_ * 2 * T::kBlockChannels;
-    BERTH_DEVICE_UNROLL for (int i = 0; i < 2 * T::kRuns * T::kRun; ++i) {
-      const int kind = i / (T::kRuns * T::kRun);
-      const int run = i / T::kRun % T::kRuns;
-      float sum = sums[kind][run].lane[i % T::kRun];
-      BERTH_DEVICE_UNROLL for (int mask = 4; mask < kWarpThreads; mask *= 2) sum += thread_.exchange(sum, mask);
-      if (lane_ < 4) own[kind * T::kBlockChannels + channel(run) + i % T::kRun] = sum;
-    }
-  }
-
  private:
-  static constexpr int kChannelWarps = T::kProductWarps / kPixelWarps;
+  using Base::first_column_;
+  using Base::lane_;
+  using Base::pixel_warp_;
+  using Base::thread_;
 
-  const Thread& thread_;
-  int lane_;
-  int pixel_warp_;
-  int first_column_;
   int depth_;
   float totals_[T::kPixelTiles][T::kChannelTiles][4];
 };
 
-// Adds what TileProduct::share() left over the warps and then over the blocks, in an order that does not depend on
+// Adds what ProductThread::share() left over the warps and then over the blocks, in an order that does not depend on
 // timing. The block that ends last calls `reduction.finish(channel, sums)`. All threads of all blocks call this.
 //
 // `Blocks` says how sums of different blocks combine: `to_record(channel in the block, sums)` turns a block's sums into

@@ -26,7 +26,14 @@ inline constexpr int kStages = 2;
 // The bytes between two rows of 16-bit values in shared memory. The padding spreads eight rows over all the banks.
 BERTH_KERNEL constexpr int padded_row_bytes(int values) { return 2 * values + 16; }
 
+// A stem has one group, three input channels and a stride of 2. See stem.h and depthwise.h.
+enum class FusedKind : uint8_t { kDense, kDepthwise, kStem };
+
+inline constexpr int kStemColours = 3;
+inline constexpr int kStemPixelBytes = 8;  // In shared memory.
+
 struct FusedVariant {
+  FusedKind kind = FusedKind::kDense;
   int kernel = 1;
   int stride = 1;
   // A warp makes this many times kMmaRows pixels by that many times kMmaCols channels of the result.
@@ -34,7 +41,7 @@ struct FusedVariant {
   int channel_tiles = 2;
   int channel_warps = 1;
   // Backward only. A group has a warp for each row of the kernel, and sums the weight gradient of this many times
-  // kMmaRows of dy's channels.
+  // kMmaRows of dy's channels. A stem has no other warps, and its groups share out the pixels instead.
   int dy_tiles = 0;
   int max_groups = 0;
   // A multiprocessor has the registers for this many blocks.
@@ -42,13 +49,22 @@ struct FusedVariant {
 
   constexpr bool is_backward() const { return dy_tiles > 0; }
   constexpr int block_channels() const { return channel_warps * channel_tiles * kMmaCols; }
-  constexpr int threads(int groups) const { return (kPixelWarps * channel_warps + kernel * groups) * kWarpThreads; }
+  constexpr bool is_stem() const { return kind == FusedKind::kStem; }
+  constexpr bool makes_data_gradient() const { return is_backward() && !is_stem(); }
+  constexpr int threads(int groups) const {
+    return ((is_backward() && is_stem() ? 0 : kPixelWarps * channel_warps) + kernel * groups) * kWarpThreads;
+  }
   constexpr int tile_height() const { return pixel_tiles * kMmaRows * kPixelWarps / kTileWidth; }
   // Tiles lie on the convolution's result in both directions. Forward, a tile reads a window of x. Backward, it reads a
   // window of dy, and writes `stride` times its own height and width of dx.
   constexpr int window_side(int tile_side) const {
-    return is_backward() && stride == 2 ? tile_side + 1 : (tile_side - 1) * stride + kernel;
+    return makes_data_gradient() && stride == 2 ? tile_side + 1 : (tile_side - 1) * stride + kernel;
   }
+  constexpr int window_height() const { return window_side(tile_height()); }
+  constexpr int window_width() const {
+    return is_stem() ? (kTileWidth - 1) * stride + stem_depth() / 4 : window_side(kTileWidth);
+  }
+  constexpr int stem_depth() const { return (4 * kernel + kMmaDepth - 1) / kMmaDepth * kMmaDepth; }
 };
 
 // Of two that suit a layer equally well, the earlier one is taken.
@@ -64,7 +80,12 @@ inline constexpr FusedVariant kForwardVariants[] = {
     {.kernel = 3, .pixel_tiles = 2, .channel_tiles = 10},
     {.kernel = 3, .stride = 2, .pixel_tiles = 1, .channel_tiles = 4, .resident_blocks = 4},
     {.kernel = 3, .stride = 2, .pixel_tiles = 2, .channel_tiles = 4, .channel_warps = 2},
-    {.kernel = 3, .stride = 2, .pixel_tiles = 1, .channel_tiles = 4, .channel_warps = 2}};
+    {.kernel = 3, .stride = 2, .pixel_tiles = 1, .channel_tiles = 4, .channel_warps = 2},
+    {.kind = FusedKind::kDepthwise, .kernel = 3, .pixel_tiles = 2, .channel_tiles = 4, .resident_blocks = 3},
+    {.kind = FusedKind::kDepthwise, .kernel = 3, .stride = 2, .channel_tiles = 4, .resident_blocks = 3},
+    {.kind = FusedKind::kStem, .kernel = 3, .stride = 2, .pixel_tiles = 2, .channel_tiles = 2, .resident_blocks = 4},
+    {.kind = FusedKind::kStem, .kernel = 3, .stride = 2, .pixel_tiles = 2, .channel_tiles = 4, .resident_blocks = 3},
+    {.kind = FusedKind::kStem, .kernel = 7, .stride = 2, .pixel_tiles = 2, .channel_tiles = 8, .resident_blocks = 2}};
 
 inline constexpr FusedVariant kBackwardVariants[] = {
     {.kernel = 1, .pixel_tiles = 2, .channel_tiles = 4, .dy_tiles = 1, .max_groups = 2, .resident_blocks = 2},
@@ -80,7 +101,19 @@ inline constexpr FusedVariant kBackwardVariants[] = {
     {.kernel = 3, .pixel_tiles = 1, .channel_tiles = 2, .dy_tiles = 4, .max_groups = 2},
     {.kernel = 3, .stride = 2, .pixel_tiles = 2, .channel_tiles = 2, .dy_tiles = 2, .max_groups = 2},
     {.kernel = 3, .stride = 2, .pixel_tiles = 1, .channel_tiles = 4, .dy_tiles = 2, .max_groups = 2},
-    {.kernel = 3, .stride = 2, .pixel_tiles = 1, .channel_tiles = 2, .dy_tiles = 4, .max_groups = 2}};
+    {.kernel = 3, .stride = 2, .pixel_tiles = 1, .channel_tiles = 2, .dy_tiles = 4, .max_groups = 2},
+    // clang-format off
+    {.kind = FusedKind::kDepthwise, .kernel = 3, .channel_tiles = 4, .dy_tiles = 2, .max_groups = 1,
+     .resident_blocks = 2},
+    {.kind = FusedKind::kDepthwise, .kernel = 3, .stride = 2, .channel_tiles = 2, .channel_warps = 2, .dy_tiles = 1,
+     .max_groups = 2},
+    {.kind = FusedKind::kStem, .kernel = 3, .stride = 2, .pixel_tiles = 4, .channel_tiles = 2, .dy_tiles = 1,
+     .max_groups = 3, .resident_blocks = 2},
+    {.kind = FusedKind::kStem, .kernel = 3, .stride = 2, .pixel_tiles = 2, .channel_tiles = 4, .dy_tiles = 2,
+     .max_groups = 3, .resident_blocks = 2},
+    {.kind = FusedKind::kStem, .kernel = 7, .stride = 2, .pixel_tiles = 2, .channel_tiles = 4, .dy_tiles = 2,
+     .max_groups = 1, .resident_blocks = 2}};
+// clang-format on
 
 template <bool kBackward>
 inline constexpr int kVariantCount = kBackward ? std::size(kBackwardVariants) : std::size(kForwardVariants);
@@ -98,7 +131,7 @@ BERTH_KERNEL constexpr int record_floats(int block_channels) { return 2 * block_
 
 // The grid has `blocks` by `channel_blocks` blocks, and each has at least one tile.
 struct FusedGrid {
-  static constexpr int kMaxChannelBlocks = 16;
+  static constexpr int kMaxChannelBlocks = 64;
 
   int variant = 0;
   int threads = 0;
@@ -110,7 +143,8 @@ struct FusedGrid {
   int tiles_across = 0;
   int tiles_in_image = 0;
   int tiles = 0;
-  // The channels that are summed over, rounded up to kMmaDepth: x's forward, and dy's backward.
+  // The channels that are summed over, rounded up to kMmaDepth: x's forward, and dy's backward. For a depthwise layer
+  // they are the block's own, and for a stem the values of a row of the kernel.
   int depth = 0;
 
   // Shared memory holds the weights, the stages, and then forward a pivot for each channel. A stage starts with a

@@ -31,6 +31,11 @@ EntryPoints entry_points(const DirectConv& kernel);
 // Takes no arguments and does nothing.
 const void* empty_entry_point();
 
+// Takes (unsigned turn, unsigned* out_of_turn), for one thread. Launches with the turns 0, 1, 2 and so on pass a count
+// along, each after a pause. One that starts before the last has ended sets `out_of_turn`. One relay runs on a card at
+// a time.
+const void* relay_entry_point();
+
 // For cudaGetSymbolAddress: unsigned[kTicketSets][kTickets], which are zero when the module is loaded.
 inline constexpr int kTicketSets = 32;
 const void* ticket_sets_symbol();

@@ -4,6 +4,7 @@
 
 #include <mutex>
 #include <set>
+#include <utility>
 
 #include "kernels/cuda/device/status.h"
 #include "kernels/cuda/route.h"
@@ -22,24 +23,26 @@ TakenTickets& taken_tickets() {
   return taken;
 }
 
-// The code that was loaded decides, not the card: on Hopper, PTX for an older card has no instruction that waits.
-// Graphs have had edges for dependent launch since CUDA 12.3.
-bool can_launch_dependently() {
-  cudaFuncAttributes code{};
-  int driver = 0;
-  check(cudaFuncGetAttributes(&code, empty_entry_point()), "describe a kernel");
-  check(cudaDriverGetVersion(&driver), "use the NVIDIA driver");
-  return code.ptxVersion >= 90 && driver >= 12030;
-}
-
 }  // namespace
+
+void start_kernel(const void* function, dim3 grid, dim3 block, size_t shared_bytes, void** arguments,
+                  LaunchStream& stream) {
+  if (!std::exchange(stream.ends_with_own_kernel, true) || !stream.launches_dependently) {
+    return check(cudaLaunchKernel(function, grid, block, arguments, shared_bytes, stream.handle), "launch a kernel");
+  }
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream.handle, &early, 1};
+  check(cudaLaunchKernelExC(&config, function, arguments), "launch a kernel");
+}
 
 OwnKernels::OwnKernels(cudaStream_t stream) {
   Geometry one_thread{.row_blocks = 1, .unit_blocks = 1};
   void* arguments[] = {nullptr, &one_thread};
-  start(empty_entry_point(), dim3(1), dim3(1), 0, arguments, stream);
+  LaunchStream plain{stream};
+  start_kernel(empty_entry_point(), dim3(1), dim3(1), 0, arguments, plain);
   check(cudaStreamSynchronize(stream), "finish the GPU's work");
-  launches_dependently_ = can_launch_dependently();
   void* sets = nullptr;
   check(cudaGetSymbolAddress(&sets, ticket_sets_symbol()), "find the kernels' counters");
   ticket_sets_ = static_cast<unsigned*>(sets);
@@ -50,33 +53,18 @@ OwnKernels::~OwnKernels() {
   for (const auto& [stream, set] : tickets_) taken_tickets().sets.erase(set);
 }
 
-void OwnKernels::launch(const Kernel& kernel, std::span<std::byte> scratch, cudaStream_t stream) {
-  launch(entry_points(kernel), kernel.bytes().data(), scratch, stream);
-}
-
 void OwnKernels::launch(const EntryPoints& functions, const void* arguments, std::span<std::byte> scratch,
-                        cudaStream_t stream) {
+                        LaunchStream& stream) {
   require_scratch(functions.scratch_bytes, scratch);
   void* partials = scratch.data();
-  unsigned* counters = functions.scratch_bytes > 0 ? tickets(stream) : nullptr;
+  unsigned* counters = functions.scratch_bytes > 0 ? tickets(stream.handle) : nullptr;
   for (auto [function, grid] : {functions.first, functions.second}) {
     if (grid.empty()) continue;
     // CUDA copies as many of these as the function takes.
     void* all[] = {const_cast<void*>(arguments), &grid, &partials, &counters};
-    start(function, dim3(grid.row_blocks, grid.unit_blocks), dim3(grid.tile_units, grid.tile_rows), 0, all, stream);
+    start_kernel(function, dim3(grid.row_blocks, grid.unit_blocks), dim3(grid.tile_units, grid.tile_rows), 0, all,
+                 stream);
   }
-}
-
-void OwnKernels::start(const void* function, dim3 grid, dim3 block, size_t shared_bytes, void** arguments,
-                       cudaStream_t stream) const {
-  if (!launches_dependently_) {
-    return check(cudaLaunchKernel(function, grid, block, arguments, shared_bytes, stream), "launch a kernel");
-  }
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, &early, 1};
-  check(cudaLaunchKernelExC(&config, function, arguments), "launch a kernel");
 }
 
 unsigned* OwnKernels::tickets(cudaStream_t stream) {

@@ -6,6 +6,11 @@
 #include "kernels/cuda/kernels/lanes.h"
 #include "kernels/shared/operands.h"
 
+namespace berth::kernels {
+struct NormSum;
+struct NormResultGradient;
+}  // namespace berth::kernels
+
 namespace berth::kernels::cuda {
 
 struct AnyLayout {};
@@ -69,7 +74,10 @@ auto with_layout(const K& kernel, const Function& function) {
   if constexpr (DeclaresOperands<K>) {
     const DType dtype = kernel.sweep().inputs[0]->buffer.dtype;
     if (thread_mapping_of(kernel) == ThreadMapping::kVectorsOfRows && holds_vectors(kernel.sweep(), dtype)) {
-      return dtype == DType::kFloat32 ? function(StoredFloat32()) : with_16_bits(dtype, function);
+      if (dtype != DType::kFloat32) return with_16_bits(dtype, function);
+      // A GPU fuses in 16 bits only, so these need no code of their own for float32.
+      if constexpr (!std::is_same_v<K, NormSum> && !std::is_same_v<K, NormResultGradient>)
+        return function(StoredFloat32());
     }
   } else if constexpr (NamesMatrices<K>) {
     const auto [in, out, bytes] = kernel.matrices();

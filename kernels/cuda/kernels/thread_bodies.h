@@ -94,6 +94,26 @@ BERTH_KERNEL void sweep_rows(const S& sweep, int64_t col, const Geometry& grid, 
   }
 }
 
+// These two let NormSum and NormResultGradient store their second results.
+
+template <class Layout, class K>
+BERTH_KERNEL void store_copy([[maybe_unused]] const K& kernel, [[maybe_unused]] int64_t row,
+                             [[maybe_unused]] int64_t col, [[maybe_unused]] Lanes value) {
+  if constexpr (std::is_same_v<K, NormSum>) {
+    if (kernel.copy.buffer.data != nullptr) Layout::at(kernel.copy, row, col).assign(value);
+  }
+}
+
+template <class Layout, class K, class Place>
+BERTH_KERNEL void terms_in_registers(const K& kernel, const Place& place, [[maybe_unused]] int64_t row,
+                                     [[maybe_unused]] int64_t col, Lanes (&terms)[K::kSums]) {
+  if constexpr (std::is_same_v<K, NormResultGradient>) {
+    Layout::at(kernel.out, row, col).assign(kernel.value_and_terms_at(place, terms));
+  } else {
+    kernel.terms_at(place, terms);
+  }
+}
+
 // A thread's rows of one unit.
 template <class K, class Thread>
 BERTH_KERNEL void map_unit(AnyLayout /*layout*/, const K& kernel, int64_t unit, const Geometry& grid,
@@ -114,7 +134,9 @@ BERTH_KERNEL void map_unit(Stored<kDtype> /*layout*/, const K& kernel, int64_t u
   const auto sweep = kernel.sweep();
   const int64_t col = unit * Lanes::kWidth;
   sweep_rows<Stored<kDtype>, false>(sweep, col, grid, thread, [&](int64_t row, const auto& place) {
-    Stored<kDtype>::at(*sweep.out, row, col).assign(kernel.template value_at<Lanes>(place), sweep.accumulate);
+    const Lanes value = kernel.template value_at<Lanes>(place);
+    Stored<kDtype>::at(*sweep.out, row, col).assign(value, sweep.accumulate);
+    store_copy<Stored<kDtype>>(kernel, row, col, value);
   });
 }
 
@@ -273,9 +295,9 @@ BERTH_KERNEL void sum_unit(AnyLayout /*layout*/, const K& kernel, int64_t unit, 
 template <DType kDtype, DeclaresOperands K, class Thread>
 BERTH_KERNEL void sum_unit(Stored<kDtype> /*layout*/, const K& kernel, int64_t unit, const Geometry& grid,
                            const Thread& thread, Lanes (&sums)[K::kSums]) {
-  const auto add = [&](int64_t /*row*/, const auto& place) {
+  const auto add = [&](int64_t row, const auto& place) {
     Lanes terms[K::kSums];
-    kernel.terms_at(place, terms);
+    terms_in_registers<Stored<kDtype>>(kernel, place, row, unit * Lanes::kWidth, terms);
     for (int s = 0; s < K::kSums; ++s) sums[s] = sums[s] + terms[s];
   };
   sweep_rows<Stored<kDtype>, true>(kernel.sweep(), unit * Lanes::kWidth, grid, thread, add);

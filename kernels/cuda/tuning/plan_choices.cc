@@ -29,7 +29,10 @@ PlanChoices::PlanChoices(const Gemm& gemm, bool deterministic)
     : PlanChoices("product", plan_key(gemm), workspace_cap(gemm), is_tiny(gemm), deterministic) {}
 
 PlanChoices::PlanChoices(const PackedConv& conv, bool deterministic)
-    : PlanChoices("convolution", plan_key(conv), workspace_cap(conv), is_tiny(conv), deterministic) {}
+    : PlanChoices("convolution", conv, deterministic) {}
+
+PlanChoices::PlanChoices(const std::string& kind, const PackedConv& conv, bool deterministic)
+    : PlanChoices(kind.c_str(), plan_key(conv), workspace_cap(conv), is_tiny(conv), deterministic) {}
 
 PlanChoices::PlanChoices(const char* kind, const PlanKey& key, size_t cap, bool tiny, bool deterministic)
     : name_(kind), cap_(cap), tiny_(tiny) {

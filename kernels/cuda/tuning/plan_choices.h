@@ -29,6 +29,13 @@ struct Candidate {
 // Takes about as long as a launch, whatever the plan.
 bool is_tiny(const PackedConv& conv);
 
+// Where tuning stands with some choices.
+struct Standing {
+  size_t first = 0;         // The candidate that is preferred for now.
+  bool is_due = false;      // This thread should have the order settled before it relies on that.
+  bool would_time = false;  // Settling it would time the candidates.
+};
+
 class PlanChoices {
  public:
   // Builds a candidate's plan unless that has been done. Throws DeviceError if the library refuses.
@@ -36,6 +43,8 @@ class PlanChoices {
 
   PlanChoices(const Gemm& gemm, bool deterministic);
   PlanChoices(const PackedConv& conv, bool deterministic);
+  // For another kind of choice about a convolution than cuDNN's engines.
+  PlanChoices(const std::string& kind, const PackedConv& conv, bool deterministic);
 
   // Candidates are offered in the order of the library's ranking. One is kept as a contender if it is within the cap,
   // the call is not tiny and there are fewer than `max_contenders`. Otherwise it is kept only if it needs less

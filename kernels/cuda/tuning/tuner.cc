@@ -76,6 +76,20 @@ void Tuner::run(const LibraryCall& call, std::span<std::byte> workspace, cudaStr
   }
 }
 
+Standing Tuner::standing(const PlanChoices& choices) {
+  const PlanOrder& order = order_of(choices);
+  const bool is_due = should_settle(choices);
+  return {order.empty() ? 0 : order.front(), is_due, is_due && cache_.find(choices.name()) == nullptr && may_time()};
+}
+
+void Tuner::settle(PlanChoices& choices, bool can_time, const std::function<void(size_t)>& run, cudaStream_t stream) {
+  if (!should_settle(choices)) return;
+  const auto issue = [&](size_t candidate, std::byte* /*workspace*/, std::byte* /*dummy_output*/) { run(candidate); };
+  // A call that lacks the memory for its dummy output is not timed.
+  const LibraryCall call{choices, [](size_t /*nothing_to_build*/) {}, issue, can_time ? 0 : SIZE_MAX};
+  settled_.emplace(choices.name(), choose(call, {}, stream));
+}
+
 void Tuner::restore(std::string_view record) {
   for (auto& [name, order] : parse_orders(record, setting_)) settled_.insert_or_assign(name, std::move(order));
 }

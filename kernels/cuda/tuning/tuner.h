@@ -44,6 +44,11 @@ class Tuner {
   // Times nothing on a stream that is being captured.
   void run(const LibraryCall& call, std::span<std::byte> workspace, cudaStream_t stream);
 
+  // These two are for choices that the caller runs itself, in memory of its own. settle() fixes their order. If that
+  // takes timing, and `can_time`, it calls run(candidate), which issues work on `stream`.
+  Standing standing(const PlanChoices& choices);
+  void settle(PlanChoices& choices, bool can_time, const std::function<void(size_t)>& run, cudaStream_t stream);
+
   // The settled orders.
   std::string record() const { return format_orders(settled_, setting_); }
   void restore(std::string_view record);

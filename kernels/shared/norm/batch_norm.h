@@ -132,6 +132,42 @@ struct NormApply : MapKernel {
   }
 };
 
+// NormApply for training, with what saves a pass over memory there. Each addition is optional.
+struct NormSum : NormApply {
+  // The residual is a batch norm's input, which gets these coefficients and this activation first. If it is not, the
+  // coefficients are only loaded, and must be present all the same.
+  bool normalizes_residual = false;
+  NormCoefficients residual_coefficients;
+  Activation residual_activation = Activation::kNone;
+  Activation outer = Activation::kNone;  // Of the sum.
+  Matrix copy;                           // A second place for the result, packed and aligned.
+
+  BERTH_KERNEL Operands<2, 6> sweep() const {
+    const NormCoefficients& other = residual_coefficients;
+    return {{&x, &residual},
+            {coefficients.mean, coefficients.scale, coefficients.beta, other.mean, other.scale, other.beta},
+            &y};
+  }
+
+  template <class L>
+  BERTH_KERNEL void map(int64_t row, int64_t col) const {
+    const auto operands = sweep();
+    const L value = value_at<L>(ElementInMemory<L, decltype(operands)>{operands, row, col});
+    store(y, row, col, value);
+    if (copy.buffer.data != nullptr) store(copy, row, col, value);
+  }
+  template <class L, class Element>
+  BERTH_KERNEL L value_at(const Element& element) const {
+    const L own = activate(activation, NormElement<L, Element>(element).before_activation());
+    if (residual.buffer.data == nullptr) return own;
+    L added = element.input(1);
+    if (normalizes_residual) {
+      added = activate(residual_activation, (added - element.constant(3)) * element.constant(4) + element.constant(5));
+    }
+    return activate(outer, own + added);
+  }
+};
+
 // What both passes of the gradient read. The first fills `offset` and `slope` for the second.
 struct NormGradientOperands {
   Matrix x;
@@ -176,6 +212,34 @@ struct NormParameterGradient : ReduceKernel {
   }
 };
 
+// NormParameterGradient for a result whose gradient has one step to go, which this takes and stores in `out`. With an
+// `outer` activation, `other` is the result, from which ReLU's derivative follows. Otherwise it is a second term of the
+// gradient. `out` may be `in.dy` itself.
+struct NormResultGradient : NormParameterGradient {
+  Matrix other;
+  Activation outer = Activation::kNone;
+  Matrix out;
+
+  BERTH_KERNEL Operands<3, 3> sweep() const {
+    return {{&in.x, &in.dy, &other}, {in.coefficients.mean, in.coefficients.scale, in.coefficients.beta}, &out};
+  }
+
+  template <class L>
+  BERTH_KERNEL void terms(int64_t row, int64_t col, L (&result)[kSums]) const {
+    const auto operands = sweep();
+    store(out, row, col, value_and_terms_at(ElementInMemory<L, decltype(operands)>{operands, row, col}, result));
+  }
+  template <class L, class Element>
+  BERTH_KERNEL L value_and_terms_at(const Element& element, L (&result)[kSums]) const {
+    const NormElement<L, Element> at(element);
+    const L dy = outer == Activation::kNone ? element.input(1) + element.input(2)
+                                            : element.input(1) * activation_derivative(outer, element.input(2));
+    result[0] = dy * activation_derivative(in.activation, at.before_activation());
+    result[1] = result[0] * at.centered;
+    return dy;
+  }
+};
+
 // `dx` may be `dy` itself.
 struct NormDataGradient : MapKernel {
   NormGradientOperands in;
@@ -200,6 +264,6 @@ struct NormDataGradient : MapKernel {
 };
 
 BERTH_KERNEL_FAMILY(BatchNormKernels, NormFromRunning, NormFromBatch, NormApply, NormParameterGradient,
-                    NormDataGradient);
+                    NormDataGradient, NormSum, NormResultGradient);
 
 }  // namespace berth::kernels

@@ -3,17 +3,22 @@
 #include <cxxabi.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <deque>
 #include <mutex>
 
 #include "berth/allocator/memory_source.h"
 #include "berth/placement/device.h"
-#include "kernels/cuda/fused/selector.h"
+#include "kernels/cuda/graph/accesses.h"
+#include "kernels/cuda/graph/schedule.h"
 #include "kernels/cuda/kernels/entry_points.h"
+#include "kernels/cuda/launcher.h"
 #include "kernels/cuda/scratch.h"
 #include "kernels/shared/elementwise/activations.h"
 #include "kernels/shared/kernel.h"
+#include "kernels/tuning.h"
 #include "runtime/launch.h"
 #include "tests/support/emulated_gpu/h100.h"
 #include "tests/support/emulated_gpu/host_grid.h"
@@ -73,13 +78,72 @@ void stand_in(const PackedConv& conv) {
   for (int64_t i = 0; i < std::ssize(exact); ++i) kernels::store(Matrix{w}, 0, i, exact[i], conv.accumulate);
 }
 
+// cuDNN's plans for an H100, and tuning by the times that the options give. The back end's lock guards it.
+class EmulatedRunners final : public Runners {
+ public:
+  explicit EmulatedRunners(const EmulatedOptions& options) : options_(options) {}
+
+  const Card& card() const override { return options_.card; }
+
+  ScratchNeed workspace_need(const Lowering& steps) override {
+    PlannedCall call{steps};
+    if (const auto* conv = std::get_if<PackedConv>(&steps.call)) {
+      call.need = need_of(*conv);
+      call.tensor_cores = plans(*conv).uses_tensor_cores(untuned_pick(plans(*conv), call.need.wanted));
+    }
+    if (options_.counts != nullptr) {
+      options_.counts->packed_slices += static_cast<int>(steps.copy_in.size());
+      if (steps.copy_out && steps.copy_out->out.buffer.dtype != DType::kFloat32) ++options_.counts->packed_slices;
+    }
+    const ScratchNeed workspace = call.need;
+    call.need = {steps.staging_bytes + workspace.least, steps.staging_bytes + workspace.wanted};
+    if (options_.record != nullptr) options_.record->push_back(call);
+    return workspace;
+  }
+
+  ScratchNeed need_of(const PackedConv& conv) {
+    const PlanChoices& choices = plans(conv).choices();
+    return choices.need(choices.ranking());
+  }
+
+  // cuDNN plans attention only beside a driver, so that has a test program of its own.
+  void build(const AttentionCall& /*call*/) override {}
+
+  Standing standing(const PlanChoices& choices) override {
+    if (const auto found = settled_.find(choices.name()); found != settled_.end()) return {found->second};
+    const bool is_due = options_.fastest && may_tune() && choices.contenders().size() > 1;
+    return {0, is_due, is_due};
+  }
+
+  void settle(PlanChoices& choices, bool can_time, const std::function<void(size_t)>& run) override {
+    for (const size_t candidate : can_time ? choices.contenders() : PlanOrder()) run(candidate);
+    settled_[choices.name()] = can_time ? options_.fastest(choices.name()) : 0;
+  }
+
+ private:
+  ConvPlans& plans(const PackedConv& conv) {
+    return *plans_.find(plan_key(conv), [&](bool repeats) { return plan_for_h100(conv, repeats); });
+  }
+
+  const EmulatedOptions& options_;
+  PlanCache<ConvPlans> plans_;
+  std::map<std::string, size_t> settled_;
+};
+
 class StandInLibraries final : public HostExecutor {
  public:
-  explicit StandInLibraries(const EmulatedOptions& options) : options_(options) {}
+  StandInLibraries(const EmulatedOptions& options, EmulatedRunners& runners) : options_(options), runners_(runners) {}
 
   using HostExecutor::run;
   void run(const Gemm& call, std::span<std::byte> /*workspace*/) override { stand_in(call); }
-  void run(const PackedConv& call, std::span<std::byte> /*workspace*/) override { stand_in(call); }
+  void run(const PackedConv& call, std::span<std::byte> workspace) override {
+    require_scratch(runners_.need_of(call).least, workspace);
+    stand_in(call);
+  }
+  void run(const DirectConv& kernel, std::span<std::byte> scratch) override {
+    HostExecutor::run(kernel, scratch);
+    if (options_.after_direct) options_.after_direct(kernel);
+  }
   void run(const AttentionCall& call, std::span<std::byte> /*workspace*/) override {
     stand_in(call);
     if (options_.after_attention) options_.after_attention(call);
@@ -91,6 +155,7 @@ class StandInLibraries final : public HostExecutor {
 
  private:
   const EmulatedOptions& options_;
+  EmulatedRunners& runners_;
 };
 
 class Counter final : public Executor {
@@ -106,7 +171,10 @@ class Counter final : public Executor {
     for (size_t at = 0; (at = name.find(kNamespace)) != std::string::npos;) name.erase(at, kNamespace.size());
     ++counts_.shared[name];
   }
-  void run(const DirectConv& kernel, std::span<std::byte> /*scratch*/) override { count(entry_points(kernel)); }
+  void run(const DirectConv& kernel, std::span<std::byte> /*scratch*/) override {
+    count(entry_points(kernel));
+    ++counts_.direct;
+  }
   void run(const FusedCall& call, std::span<std::byte> /*scratch*/) override {
     ++counts_.own;
     ++(call.pass == FusedPass::kForward ? counts_.fused_forward : counts_.fused_backward);
@@ -127,15 +195,41 @@ class Counter final : public Executor {
   LaunchCounts& counts_;
 };
 
-// Like a CUDA graph, it has the arguments of its making.
+// Fails the test if the arguments hold an address that their accesses leave out.
+void expect_accesses_cover_addresses(const Kernel& kernel) {
+  const std::optional<std::vector<Access>> accesses = accesses_of(kernel);
+  for (size_t at = 0; accesses && at + sizeof(void*) <= kernel.bytes().size(); at += sizeof(void*)) {
+    Access word{.bytes = 1};
+    std::memcpy(&word.data, &kernel.bytes()[at], sizeof word.data);
+    // Linux maps memory there, and no pair of a kernel's 32-bit numbers looks like that.
+    if (reinterpret_cast<uintptr_t>(word.data) >> 45 != 3) continue;
+    EXPECT_TRUE(std::ranges::any_of(*accesses, [&](const Access& access) { return access.overlaps(word); }))
+        << kernel.type().name() << " at byte " << at;
+  }
+}
+
+// Like a CUDA graph, it has the arguments of its making. Of the nodes that may run, it always takes the one that was
+// issued last, so that a missing edge changes the results.
 class EmulatedGraph final : public Graph {
  public:
   EmulatedGraph(Backend& backend, std::span<const Command> commands) : backend_(backend) {
-    for (const Command& command : commands) {
-      if (command.kernel == nullptr) continue;
-      std::vector<std::byte>& arguments = arguments_.emplace_back(command.kernel->bytes().size());
-      command.kernel->copy_arguments(arguments.data());
-      launches_.emplace_back(command.kernel->with_arguments(arguments.data()), command.scratch);
+    const std::vector<GraphNode> nodes = schedule(commands, true);
+    std::array<std::deque<size_t>, kGraphStreams> streams;
+    for (size_t i = 0; i < nodes.size(); ++i) streams[nodes[i].stream].push_back(i);
+    std::vector<bool> has_run(nodes.size());
+    const auto rank = [&](const std::deque<size_t>& stream) {
+      const auto is_done = [&](size_t node) -> bool { return has_run[node]; };
+      return !stream.empty() && std::ranges::all_of(nodes[stream.front()].waits, is_done) ? stream.front() + 1 : 0;
+    };
+    while (launches_.size() < nodes.size()) {
+      std::deque<size_t>& stream = *std::ranges::max_element(streams, {}, rank);
+      const GraphNode& node = nodes[stream.front()];
+      has_run[stream.front()] = true;
+      stream.pop_front();
+      std::vector<std::byte>& arguments = arguments_.emplace_back(node.kernel->bytes().size());
+      node.kernel->copy_arguments(arguments.data());
+      expect_accesses_cover_addresses(
+          launches_.emplace_back(node.kernel->with_arguments(arguments.data()), node.scratch).first);
     }
   }
 
@@ -151,8 +245,7 @@ class EmulatedGraph final : public Graph {
 
 class EmulatedBackend final : public Backend {
  public:
-  explicit EmulatedBackend(EmulatedOptions options)
-      : options_(std::move(options)), fusion_(options_.card), attention_(9, options_.fewest_attention_scores) {}
+  explicit EmulatedBackend(EmulatedOptions options) : options_(std::move(options)) {}
 
   std::unique_ptr<MemorySource> create_memory_source() override { return host_memory_source(); }
   DType fast_dtype() const override { return DType::kBFloat16; }
@@ -161,35 +254,41 @@ class EmulatedBackend final : public Backend {
 
   ScratchNeed scratch_need(const Kernel& kernel) override {
     const std::lock_guard lock(mutex_);
-    const ScratchNeed need = need_of(kernel);
-    // Counting touches no memory.
-    if (options_.counts != nullptr) Counter(*options_.counts).execute(kernel, options_.card, {&unused_, need.least});
+    const ScratchNeed need = launcher_.scratch_need(kernel);
+    // After a check the kernel is asked about again, and has been counted.
+    if (options_.counts != nullptr && !std::exchange(has_checked_, false)) {
+      Counter counter(*options_.counts);
+      // Counting touches no memory.
+      launcher_.launch(kernel, {&unused_, need.least}, counter);
+    }
     return need;
   }
 
   void launch(const Kernel& kernel, std::span<std::byte> scratch) override {
     const std::lock_guard lock(mutex_);
-    StandInLibraries(options_).execute(kernel, options_.card, scratch);
+    launcher_.launch(kernel, scratch, executor_);
   }
 
-  bool fuses(DType dtype) override { return options_.card.fuses(dtype); }
-  ConvFusion conv_fusion(const ConvShape& shape, DType dtype) override { return fusion_.fusion(shape, dtype); }
+  void check_kernel(const Kernel& kernel, std::span<std::byte> scratch) override {
+    const std::lock_guard lock(mutex_);
+    launcher_.check_kernel(kernel, {executor_, *this, scratch});
+    has_checked_ = true;
+  }
+
+  bool fuses(DType dtype) override { return launcher_.fuses(dtype); }
+  ConvFusion conv_fusion(const ConvShape& shape, DType dtype) override {
+    const std::lock_guard lock(mutex_);
+    return launcher_.conv_fusion(shape, dtype);
+  }
   void check_fusion(const ConvShape& shape, DType dtype, std::span<std::byte> scratch) override {
     const std::lock_guard lock(mutex_);
-    StandInLibraries executor(options_);
-    fusion_.check(shape, dtype, executor, *this, scratch);
+    launcher_.check_fusion(shape, dtype, {executor_, *this, scratch});
   }
 
-  Support support(const Kernel& kernel) override {
-    const auto* product = kernel.get_if<Matmul>();
-    return product != nullptr ? Support{takes_epilogue(*product)} : attention_.support(kernel);
-  }
-  // cuDNN plans attention only beside a driver, so that has a test program of its own.
+  Support support(const Kernel& kernel) override { return launcher_.support(kernel); }
   void check_support(const Kernel& kernel, std::span<std::byte> scratch) override {
     const std::lock_guard lock(mutex_);
-    StandInLibraries executor(options_);
-    attention_.check(
-        kernel, [](const AttentionCall& /*call*/) {}, executor, *this, scratch);
+    launcher_.check_support(kernel, {executor_, *this, scratch});
   }
   int64_t block_elements() const override { return kGpuBlockElements; }
 
@@ -202,31 +301,12 @@ class EmulatedBackend final : public Backend {
   void synchronize() override {}
 
  private:
-  ScratchNeed need_of(const Kernel& kernel) {
-    if (!kernel.is_shared()) {
-      const Route route = choose_route(kernel, options_.card, nullptr);
-      if (const auto* steps = std::get_if<Lowering>(&route)) return plan(*steps);
-    }
-    return scratch_for(kernel, options_.card, [](const auto& /*call*/) { return ScratchNeed(); });
-  }
-
-  ScratchNeed plan(const Lowering& steps) {
-    PlannedCall call{steps};
-    if (const auto* conv = std::get_if<PackedConv>(&steps.call)) {
-      ConvPlans& plans = *plans_.find(plan_key(*conv), [&](bool repeats) { return plan_for_h100(*conv, repeats); });
-      call.need = plans.choices().need(plans.choices().ranking());
-      call.tensor_cores = plans.uses_tensor_cores(untuned_pick(plans, call.need.wanted));
-    }
-    call.need = {steps.staging_bytes + call.need.least, steps.staging_bytes + call.need.wanted};
-    if (options_.record != nullptr) options_.record->push_back(call);
-    return call.need;
-  }
-
   std::mutex mutex_;
   EmulatedOptions options_;
-  FusionSelector fusion_;
-  AttentionSelector attention_;
-  PlanCache<ConvPlans> plans_;
+  EmulatedRunners runners_{options_};
+  Launcher launcher_{runners_, 9, options_.fewest_attention_scores};
+  StandInLibraries executor_{options_, runners_};
+  bool has_checked_ = false;
   alignas(256) std::byte unused_{};
 };
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <thread>
 
+#include "berth/host/log.h"
 #include "berth/placement/config.h"
 #include "kernels/cuda/device/staging.h"
 #include "kernels/cuda/fused/tile_product.h"
@@ -55,6 +56,7 @@ std::map<const void*, std::string>& registered_functions() {
   return names;
 }
 const void* pinned = nullptr;
+bool relay_fails = false;
 
 CUcontext current() { return fake::context_stack().empty() ? nullptr : fake::context_stack().back(); }
 
@@ -100,6 +102,11 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments, size_t shared,
                              cudaStream_t stream) {
+  if (function == cuda::relay_entry_point()) {
+    if (relay_fails) **static_cast<unsigned**>(arguments[1]) = 1;
+    issue(stream, "relay");
+    return cudaSuccess;
+  }
   if (const std::string& name = registered_functions().at(function); name.find("fused_conv") != std::string::npos) {
     const auto& fused = *static_cast<const cuda::FusedGrid*>(arguments[1]);
     EXPECT_EQ(std::tuple(grid.x, grid.y, block.x, shared),
@@ -247,7 +254,8 @@ ConvForward sliced_convolution(int batch, DType dtype = DType::kFloat16) {
 class MockCards : public testing::Test {
  protected:
   MockCards() {
-    for (const char* name : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"}) unsetenv(name);
+    for (const char* name : {"CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "BERTH_GPU_DISABLE"}) unsetenv(name);
+    relay_fails = false;
     fake::reset();
     fake::server().card_count = 2;
     t4_.is_t4 = true;
@@ -289,7 +297,7 @@ TEST_F(MockCards, DiscoveryCreatesNoContext) {
 TEST_F(MockCards, OpeningProvesTheCard) {
   calls.clear();
   EXPECT_EQ(platform_->open(0)->fast_dtype(), DType::kBFloat16);
-  EXPECT_THAT(calls, ElementsAre("empty", "wait", "wait", "wait", "destroy", "destroy", "destroy", "destroy"));
+  EXPECT_THAT(calls, ElementsAre("empty", "wait", "wait", "wait", "destroy", "destroy"));
   EXPECT_EQ(platform_->open(1)->fast_dtype(), DType::kFloat16);
 
   EXPECT_THAT([&] { platform_->open(2); }, ThrowsMessage<DeviceError>(HasSubstr("from 0 to 1")));
@@ -371,17 +379,36 @@ TEST_F(MockCards, SharedKernelsLaunchByKind) {
   EXPECT_THROW(backend->launch(SumRows{{900, 16}}, {}), InvalidArgument);
 }
 
-TEST_F(MockCards, OnlyCodeThatCanWaitIsLaunchedDependently) {
-  const auto is_dependent = [&](int card) {
-    const auto backend = platform_->open(card);
-    fake::client().dependent_launches = 0;
-    EXPECT_THAT(launch(*backend, Upsample{{900, 16}}, &ScratchNeed::least), ElementsAre("map"));
-    return fake::client().dependent_launches == 1;
-  };
-  EXPECT_TRUE(is_dependent(0));
-  EXPECT_FALSE(is_dependent(1));
+// Of a graph of two of Berth's kernels, a product, two more, one aside, and one after the join.
+int dependent_launches_on(Backend& backend) {
+  const Upsample upsample{{900, 16}};
+  const Kernel own = upsample;
+  const Kernel product = kProduct;
+  const Command commands[] = {{&own}, {&own}, {&product}, {&own}, {&own}, {.kernel = &own, .aside = true}, {}, {&own}};
+  backend.make_graph(commands);
+  fake::client().dependent_launches = 0;
+  backend.make_graph(commands);
+  for (int i = 0; i < 2; ++i) backend.launch(own, {});
+  return fake::client().dependent_launches;
+}
+
+TEST_F(MockCards, OnlyAKernelThatFollowsOneOfBerthsInAGraphIsLaunchedDependently) {
+  EXPECT_EQ(dependent_launches_on(*platform_->open(0)), 2);
+  EXPECT_EQ(dependent_launches_on(*platform_->open(1)), 0);
+  setenv("BERTH_GPU_DISABLE", "dependent_launch", 1);
+  EXPECT_EQ(dependent_launches_on(*platform_->open(0)), 0);
+  unsetenv("BERTH_GPU_DISABLE");
   fake::server().newest_code = 80;
-  EXPECT_FALSE(is_dependent(0));
+  EXPECT_EQ(dependent_launches_on(*platform_->open(0)), 0);
+}
+
+TEST_F(MockCards, DependentLaunchThatFailsItsCheckIsNotUsed) {
+  std::vector<std::string> warnings;
+  const LogSink outer = set_log_sink([&](LogLevel /*level*/, std::string_view text) { warnings.emplace_back(text); });
+  relay_fails = true;
+  EXPECT_EQ(dependent_launches_on(*platform_->open(0)), 0);
+  set_log_sink(outer);
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("Dependent launch failed its check")));
 }
 
 TEST_F(MockCards, SumsThatMayRunAtOnceHaveTicketsOfTheirOwn) {
@@ -461,7 +488,7 @@ TEST_F(MockCards, AFusedConvolutionFillsTheCardInOneLaunch) {
   const Buffer weights{nullptr, DType::kBFloat16};
   const auto backend = platform_->open(0);
   const ConvFusion fusion = backend->conv_fusion(shape, DType::kBFloat16);
-  EXPECT_TRUE(fusion.forward && fusion.check_bytes > 0);
+  EXPECT_TRUE(fusion.forward && fusion.check.bytes > 0);
   EXPECT_EQ(fusion.weight_parts, 54);
   tickets.clear();
   EXPECT_THAT(launch(*backend, FusedConvForward{shape, {}, weights}, &ScratchNeed::least),
@@ -504,7 +531,8 @@ TEST_F(MockCards, AGraphBranchesWhereWorkRunsAside) {
   calls.clear();
   auto graph = backend->make_graph(commands);
   graph->launch();
-  EXPECT_THAT(calls, IsEmpty());
+  // The first graph waits for the check of dependent launch.
+  EXPECT_THAT(std::exchange(calls, {}), ElementsAre("wait"));
   const auto node = [](const char* call, const std::set<size_t>& after) {
     return testing::FieldsAre(HasSubstr(call), testing::IsSupersetOf(after));
   };
@@ -516,12 +544,34 @@ TEST_F(MockCards, AGraphBranchesWhereWorkRunsAside) {
   EXPECT_EQ(fake::client().graphs, 0);
 }
 
+TEST_F(MockCards, AGraphBranchesWhereKernelsShareNoMemory) {
+  const auto apply = [](uintptr_t from, uintptr_t to) {
+    return NormApply{{4, 16}, {at(from), 16}, {}, {}, {}, {at(to), 16}};
+  };
+  const NormApply applies[] = {apply(0x100, 0x200), apply(0x200, 0x300), apply(0x200, 0x400), apply(0x400, 0x300)};
+  const Kernel kernels[] = {applies[0], applies[1], applies[2], applies[3]};
+  const Command commands[] = {{&kernels[0]}, {&kernels[1]}, {&kernels[2]}, {&kernels[3]}};
+  const auto edges = [&] {
+    const auto backend = platform_->open(0);
+    const auto graph = backend->make_graph(commands);
+    graph->launch();
+    std::vector<std::set<size_t>> all;
+    for (const CUgraph_st::Node& node : fake::client().launched->nodes) all.push_back(node.after);
+    return all;
+  };
+  EXPECT_EQ(edges(), (std::vector<std::set<size_t>>{{}, {0}, {0}, {1, 2}}));
+  setenv("BERTH_GPU_DISABLE", "fusion,branches", 1);
+  EXPECT_EQ(edges(), (std::vector<std::set<size_t>>{{}, {0}, {1}, {2}}));
+  EXPECT_FALSE(platform_->open(0)->fuses(DType::kBFloat16));
+  setenv("BERTH_GPU_DISABLE", "branch", 1);
+  EXPECT_THAT(edges, ThrowsMessage<InvalidArgument>(HasSubstr("BERTH_GPU_DISABLE names 'branch'")));
+}
+
 TEST_F(MockCards, ACaptureThatFailsIsEnded) {
   const auto backend = platform_->open(1);
   const Upsample upsample{{900, 4100}};
   const Kernel kernel = upsample;
   const Command commands[] = {{.kernel = &kernel, .aside = true}, {}};
-  EXPECT_THROW(backend->make_graph(std::span(commands, 1)), DeviceError);
   t4_.launch_failure = cudaErrorStreamCaptureUnsupported;
   EXPECT_THROW(backend->make_graph(commands), DeviceError);
   t4_.launch_failure = cudaSuccess;

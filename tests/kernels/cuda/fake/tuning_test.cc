@@ -53,6 +53,9 @@ int timings = 0;
 std::function<void()> while_timing;
 bool capturing = false;
 bool interrupted = false;
+// What a timing takes that calls no library.
+float own_milliseconds = 0;
+size_t issued_before_timing = 0;
 
 }  // namespace
 
@@ -89,8 +92,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void
   return CUBLAS_STATUS_SUCCESS;
 }
 
+cudaError_t cudaLaunchHostFunc(cudaStream_t, cudaHostFn_t, void*) {
+  issued_before_timing = issued.size();
+  return cudaSuccess;
+}
+
 // An algorithm's first run is slow, as it is when its code is loaded.
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
+  *milliseconds = own_milliseconds;
+  if (issued.size() == issued_before_timing) return cudaSuccess;
   const size_t index = issued.back().algorithm;
   const auto runs = std::count_if(issued.begin(), issued.end(), [&](auto& call) { return call.algorithm == index; });
   *milliseconds = script[index].milliseconds + (runs == 1 ? 100.0F * index : 0);
@@ -185,6 +195,34 @@ TEST_F(Tuning, TheFastestWinsAndIsTimedOnce) {
   EXPECT_THAT(issued, SizeIs(1));
   EXPECT_EQ(launch(*backend, product(), 5 * kMiB), 2U);
   EXPECT_EQ(launch(*backend, product(), 0), 3U);
+}
+
+TEST_F(Tuning, AFusedKernelThatIsSlowerGivesWayInLaterProcessesAndCheckpointsToo) {
+  script = {{3}};
+  const auto fuses = [](Backend& backend, int size, bool has_memory = true) {
+    const ConvShape shape{16, 32, 32, 1, {size, size}, {size, size}};
+    const CheckNeed check = backend.conv_fusion(shape, DType::kBFloat16).check;
+    const size_t bytes = has_memory ? std::max(check.bytes, check.for_tuning) : check.bytes;
+    if (bytes != 0) backend.check_fusion(shape, DType::kBFloat16, {kScratch, bytes});
+    const ConvFusion fusion = backend.conv_fusion(shape, DType::kBFloat16);
+    EXPECT_EQ(fusion.check.bytes, 0U);
+    EXPECT_EQ(fusion.forward, fusion.weight_parts > 0);
+    return fusion.forward;
+  };
+  const auto backend = open();
+  own_milliseconds = 2;
+  EXPECT_TRUE(fuses(*backend, 40));
+  own_milliseconds = 4;
+  EXPECT_TRUE(fuses(*backend, 60, false));
+  EXPECT_FALSE(fuses(*backend, 80));
+  own_milliseconds = 2;
+  EXPECT_FALSE(fuses(*open(), 80));
+
+  set_tuning(false);
+  const auto resumed = open();
+  EXPECT_TRUE(fuses(*resumed, 80));
+  resumed->use_kernel_choices(backend->kernel_choices());
+  EXPECT_FALSE(fuses(*resumed, 80));
 }
 
 TEST_F(Tuning, WithinNoiseLessWorkspaceWins) {

@@ -39,6 +39,20 @@ TEST_F(OnAnH100, AYoloV8nStepHasAtMost350Kernels) {
   EXPECT_LE(kernels_of(counts), 350);
 }
 
+// Four residual sums end chains that are too long to compute again, so their weight gradients get the saved slices.
+TEST_F(OnAnH100, YoloV8lPacksFewSlicesForCudnn) {
+  EXPECT_LE(launches_of_a_step("fused:0", "yolov8l", 16, 640).packed_slices, 4);
+}
+
+TEST_F(OnAnH100, SsdFusesItsDepthwiseLayers) {
+  const LaunchCounts counts = launches_of_a_step("fused:0", "ssd-mobilenetv2", 16, 300);
+  std::cout << kernels_of(counts) << " kernels, and "
+            << kernels_of(launches_of_a_step("unfused:0", "ssd-mobilenetv2", 16, 300)) << " without fusion\n"
+            << testing::PrintToString(counts.shared) << "\n";
+  // Two of its 33 have so few pixels that their tiles would be nearly empty.
+  EXPECT_LE(counts.direct, 2 * 3);
+}
+
 TEST_F(OnAnH100, FusingTakesNoMoreMemory) {
   for (const auto& [architecture, batch] : {std::pair{"yolov8n", 16}, {"yolov8n", 64}, {"ssd-mobilenetv2", 16}}) {
     const detect::StepShape shape{.architecture = architecture, .dtype = DType::kBFloat16};
@@ -50,39 +64,64 @@ TEST_F(OnAnH100, FusingTakesNoMoreMemory) {
   }
 }
 
-// Gives the losses, and adds the gradients of a weighted sum of the logits. Those of the losses would not do: rounding
-// decides which anchors they choose.
-Tensor forward_and_backward(const detect::Detector& model, const detect::DeviceBatch& batch) {
+// For each level, what makes SSD's loss mine the same negatives again: a high background logit for all other anchors.
+using MiningShifts = std::vector<std::vector<float>>;
+
+MiningShifts shifts_to_repeat_mining(MultiboxOutput output, const BoxLabels& labels) {
+  for (MultiboxLevel& level : output.levels) {
+    level.offsets = level.offsets.detach();
+    level.class_logits = level.class_logits.detach().set_requires_grad();
+  }
+  sum(multibox_loss(output, labels)).backward();
+  MiningShifts all;
+  for (const MultiboxLevel& level : output.levels) {
+    const std::vector<float> gradient = level.class_logits.grad().to_vector();
+    const size_t logits = level.class_logits.size(3) / level.shapes.size();
+    std::vector<float>& shifts = all.emplace_back(gradient.size());
+    for (size_t i = 0; i < shifts.size(); i += logits) shifts[i] = gradient[i] == 0 ? 100 : 0;
+  }
+  return all;
+}
+
+// Gives the losses, and adds gradients. Rounding decides which anchors a loss chooses, and one other anchor changes the
+// gradients of its level's head by far more than rounding does. So SSD's loss is made to mine the negatives of the
+// first call, and YOLO's gradients are those of a weighted sum of the logits.
+Tensor forward_and_backward(const detect::Detector& model, const detect::DeviceBatch& batch, MiningShifts& shifts) {
+  if (const auto* ssd = dynamic_cast<const detect::SsdMobileNetV2*>(&model)) {
+    MultiboxOutput output = (*ssd)(batch.images);
+    if (shifts.empty()) shifts = shifts_to_repeat_mining(output, batch.labels);
+    for (size_t i = 0; i < shifts.size(); ++i) {
+      Tensor& logits = output.levels[i].class_logits;
+      const Tensor shift = from_bytes(std::as_bytes(std::span(shifts[i])), logits.shape(), DType::kFloat32);
+      logits = logits + cast(shift, logits.dtype());
+    }
+    const Tensor losses = multibox_loss(output, batch.labels);
+    sum(losses).backward();
+    return losses.detach();
+  }
   Random random(4);
   Tensor total = zeros({});
-  const auto add = [&](const Tensor& logits) {
-    total = total + sum(cast(logits, DType::kFloat32) * uniform(logits.shape(), -0.01F, 0.02F, random));
-  };
-  Tensor losses;
-  if (const auto* yolo = dynamic_cast<const detect::Yolo*>(&model)) {
-    const std::vector<DetectionLevel> levels = (*yolo)(batch.images);
-    for (const DetectionLevel& level : levels)
-      std::ranges::for_each(std::array{level.box_logits, level.class_logits}, add);
-    losses = detection_loss(levels, batch.labels).detach();
-  } else {
-    const MultiboxOutput output = dynamic_cast<const detect::SsdMobileNetV2&>(model)(batch.images);
-    for (const MultiboxLevel& level : output.levels)
-      std::ranges::for_each(std::array{level.offsets, level.class_logits}, add);
-    losses = multibox_loss(output, batch.labels).detach();
+  const std::vector<DetectionLevel> levels = dynamic_cast<const detect::Yolo&>(model)(batch.images);
+  for (const DetectionLevel& level : levels) {
+    for (const Tensor& logits : {level.box_logits, level.class_logits}) {
+      total = total + sum(cast(logits, DType::kFloat32) * uniform(logits.shape(), -0.01F, 0.02F, random));
+    }
   }
+  Tensor losses = detection_loss(levels, batch.labels).detach();
   total.backward();
   return losses;
 }
 
 void expect_as_accurate_as_separate_kernels(const Device& device, const std::string& architecture) {
   const detect::TrainingBatch batch = make_batch(2, 96);
+  MiningShifts shifts;
   // The losses, the gradients and the running statistics.
   const auto step = [&](const Device& where, DType dtype) {
     const DeviceScope on(where);
     seed_weights(0);
     const auto model = detect::make_detector(architecture, 80);
     const optim::Sgd optimizer(model->parameters(), {});
-    const Tensor losses = forward_and_backward(*model, upload(batch, dtype));
+    const Tensor losses = forward_and_backward(*model, upload(batch, dtype), shifts);
     std::map<std::string, std::vector<float>> all;
     if (where.is_dry_run()) return all;
     all["losses"] = losses.to_vector();

@@ -12,16 +12,22 @@ namespace berth::kernels::cuda {
 
 // Of all these devices.
 inline LaunchCounts launches;
-// Is called after each fused kernel of "faulty:0".
+// These are called after each fused or direct kernel of "faulty:0".
 inline std::function<void(const FusedCall&)> fault;
+inline std::function<void(const DirectConv&)> direct_fault;
 
-// "fused:0" is an H100, and "unfused:0" is one without the fused kernels. Any other name gives that device.
+// "fused:0" is an H100, and "unfused:0" is one without the fused kernels. On "contrary:0", tuning always finds
+// the fixed rule wrong. Any other name gives that device.
 inline Device find_device(std::string_view name) {
   [[maybe_unused]] static const bool registered = [] {
     register_platform(emulated_platform("FUSED", {.counts = &launches}));
     register_platform(emulated_platform("UNFUSED", {.card = {}, .counts = &launches}));
     register_platform(
-        emulated_platform("FAULTY", {.counts = &launches, .after_fused = [](const FusedCall& call) { fault(call); }}));
+        emulated_platform("FAULTY", {.counts = &launches,
+                                     .after_fused = [](const FusedCall& call) { fault(call); },
+                                     .after_direct = [](const DirectConv& kernel) { direct_fault(kernel); }}));
+    register_platform(emulated_platform(
+        "CONTRARY", {.counts = &launches, .fastest = [](const std::string& /*name*/) { return size_t{1}; }}));
     return true;
   }();
   return Device(name);

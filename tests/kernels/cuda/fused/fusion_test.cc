@@ -1,6 +1,7 @@
 // Networks of users' own ops, on devices with the fused kernels.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cstring>
 #include <thread>
 
@@ -10,7 +11,10 @@
 #include "berth/host/log.h"
 #include "berth/runtime/aside.h"
 #include "kernels/shared/fused_conv.h"
+#include "kernels/tuning.h"
+#include "runtime/launch.h"
 #include "tests/kernels/cuda/fused/devices.h"
+#include "tests/kernels/cuda/fused/layers.h"
 #include "tests/kernels/cuda/steps.h"
 #include "tests/support/gpu.h"
 #include "tests/support/scratch_folder.h"
@@ -36,6 +40,11 @@ class Net {
     const Tensor bias = has_bias ? leaf({out}, -1, 1) : Tensor();
     return conv2d(x, weights(x.size(3), out, kernel), bias, {.stride = stride, .padding = kernel / 2});
   }
+  Tensor depthwise(const Tensor& x, int stride) {
+    const auto groups = static_cast<int>(x.size(3));
+    return conv2d(x, weights(1, groups, 3), {}, {.stride = stride, .padding = 1, .groups = groups});
+  }
+  Tensor bytes() { return cast(uniform({2, 15, 43, 3}, 0, 255, random_), DType::kUInt8); }
   Tensor norm(const Tensor& x, const BatchNormOptions& options = {.activation = Activation::kSilu}) {
     const Shape channels{x.size(3)};
     const Tensor gamma = leaf(channels, 0.5F, 1.5F);
@@ -93,8 +102,12 @@ struct Launches {
 
 Launches counted() {
   auto& shared = launches.shared;
-  return {launches.fused_forward, launches.fused_backward,         shared["NormFromBatch"],
-          shared["NormApply"],    shared["NormParameterGradient"], shared["NormDataGradient"]};
+  return {launches.fused_forward,
+          launches.fused_backward,
+          shared["NormFromBatch"],
+          shared["NormApply"] + shared["NormSum"],
+          shared["NormParameterGradient"] + shared["NormResultGradient"],
+          shared["NormDataGradient"]};
 }
 
 struct Network {
@@ -105,20 +118,53 @@ struct Network {
 
 Tensor channels(const Tensor& x, int64_t begin, int64_t end) { return slice(x, 3, begin, end); }
 
-// As in YOLOv8.
-Tensor c2f(Net& net, const Tensor& x, bool has_shortcut) {
+// As in YOLOv8. With a kernel of 5, the libraries run the bottlenecks.
+Tensor c2f(Net& net, const Tensor& x, bool has_shortcut, int kernel = 3) {
   const Tensor joined = empty({x.size(0), x.size(1), x.size(2), 32}, x.dtype());
   std::vector<Tensor> parts{net.block(x, 16, 1, channels(joined, 0, 16))};
   Tensor latest = channels(parts[0], 8, 16);
   for (const int first : {16, 24}) {
-    latest =
-        net.block(net.block(latest, 8), 8, 3, channels(joined, first, first + 8), has_shortcut ? latest : Tensor());
+    latest = net.block(net.block(latest, 8, kernel), 8, kernel, channels(joined, first, first + 8),
+                       has_shortcut ? latest : Tensor());
     parts.push_back(latest);
   }
   return net.conv(concat(parts, 3), 16, 1);
 }
 
+// As in ResNet, with a projection if it is strided. The sum is an op of its own, or the batch norm's option.
+Tensor basic_block(Net& net, const Tensor& x, int stride, bool adds_itself) {
+  const Tensor shortcut = stride == 1 ? x : net.norm(net.conv(x, 16, 3, stride), {});
+  const Tensor raw = net.conv(relu(net.norm(net.conv(x, 16, 3, stride), {})), 16);
+  return relu(adds_itself ? shortcut + net.norm(raw, {}) : net.norm(raw, {.residual = shortcut}));
+}
+
 const Network kNetworks[] = {
+    {"ResNet",
+     {5, 3, 0, 2, 3, 2},
+     [](Net& net, const Tensor& x) { return basic_block(net, basic_block(net, x, 1, true), 2, false); }},
+    {"TheSumBeforeItsActivationIsUsedToo",
+     {1, 0, 0, 3, 3, 3},
+     [](Net& net, const Tensor& x) {
+       const Tensor plain = net.norm(net.conv(x, 16), {});
+       const Tensor sum = plain + x;
+       const Tensor limited = relu6(sum);
+       return limited + silu(sum) + plain;
+     }},
+    {"Depthwise",
+     {4, 4, 0, 0, 0, 0},
+     [](Net& net, const Tensor& x) {
+       return net.conv(net.norm(net.depthwise(net.norm(net.depthwise(net.block(x, 40, 1), 1)), 2)), 16, 1);
+     }},
+    {"StemFromBytes",
+     {2, 2, 0, 0, 0, 0},
+     [](Net& net, const Tensor& x) {
+       return net.conv(net.norm(net.conv(affine(net.bytes(), 1 / 255.0F, -0.5F, x.dtype()), 16, 3, 2)), 16);
+     }},
+    {"StemOfAnImageWithAGradient",
+     {2, 1, 0, 0, 0, 1},
+     [](Net& net, const Tensor& x) { return net.conv(net.norm(net.conv(channels(x, 1, 4), 16, 7, 2)), 16); }},
+    {"SlicesForTheLibraries", {2, 2, 4, 9, 5, 4}, [](Net& net, const Tensor& x) { return c2f(net, x, false, 5); }},
+    {"ResidualsForTheLibraries", {2, 2, 4, 13, 5, 4}, [](Net& net, const Tensor& x) { return c2f(net, x, true, 5); }},
     {"Chain",
      {3, 3, 0, 0, 0, 0},
      [](Net& net, const Tensor& x) { return net.conv(net.norm(net.conv(net.block(x, 16), 32, 3, 2)), 8, 1, 1, true); }},
@@ -136,15 +182,15 @@ const Network kNetworks[] = {
        return after + net.conv(before, 16);
      }},
     {"Concatenation", {6, 6, 0, 0, 2, 0}, [](Net& net, const Tensor& x) { return c2f(net, x, false); }},
-    {"Residuals", {6, 6, 0, 10, 3, 0}, [](Net& net, const Tensor& x) { return c2f(net, x, true); }},
+    {"Residuals", {6, 6, 0, 7, 3, 0}, [](Net& net, const Tensor& x) { return c2f(net, x, true); }},
     {"ResidualOfTheLayersOwnInput",
-     {2, 2, 0, 2, 1, 1},
+     {2, 2, 0, 1, 1, 1},
      [](Net& net, const Tensor& x) {
        const Tensor first = net.block(x, 16);
        return net.block(first, 16, 3, {}, first);
      }},
     {"ResidualMadeAfterTheConvolution",
-     {2, 1, 0, 2, 2, 1},
+     {2, 1, 0, 1, 2, 1},
      [](Net& net, const Tensor& x) {
        const Tensor raw = net.conv(x, 16);
        const Tensor shortcut = net.block(x, 16, 1);
@@ -227,7 +273,7 @@ TEST_P(Networks, AreAsAccurateAsWithTheSeparateKernels) {
     launches = {};
     const Results fused = train_once(find_device(GetParam() + ":0"), DType::kFloat16, network.model);
     if (GetParam() != "Gpu") {
-      EXPECT_EQ(counted().all(), network.expected.all());
+      EXPECT_EQ(counted().all(), network.expected.all()) << testing::PrintToString(launches.shared);
     }
     ASSERT_EQ(fused.size(), exact.size());
     for (size_t i = 0; i < exact.size(); ++i) {
@@ -329,11 +375,51 @@ TEST_F(Deferring, AWriteOnTheSideStreamIsRepeatedForTheMainOne) {
   EXPECT_EQ(counted().apply, 2);
 }
 
+TEST_F(Deferring, AChangeToAResidualComesAfterTheSum) {
+  for (const bool shares_storage : {false, true}) {
+    const auto sum_of = [&](bool changes) {
+      const Tensor buffer = full({2, 7, 23, 32}, 2, DType::kBFloat16);
+      const Tensor residual = channels(buffer, 0, 16);
+      const Tensor y =
+          Net().norm(x_, {.residual = residual, .into = shares_storage ? channels(buffer, 16, 32) : Tensor()});
+      if (changes) residual.fill(5);
+      return y.to_vector();
+    };
+    EXPECT_EQ(sum_of(true), sum_of(false));
+  }
+
+  // A residual that is a batch norm's result keeps its values when that batch norm's input changes.
+  const Tensor raw = Net().input(DType::kBFloat16);
+  const Tensor residual = normalized(raw);
+  const Tensor expected = Net().norm(x_, {.residual = residual.detach()});
+  {
+    const NoGradScope no_grad;
+    raw.fill(0);
+  }
+  EXPECT_EQ(Net().norm(x_, {.residual = residual}).to_vector(), expected.to_vector());
+}
+
+TEST_F(Deferring, AStemsBytesMayChangeBeforeTheBackwardPass) {
+  const auto train = [](bool changes) {
+    Net net;
+    const Tensor bytes = net.bytes();
+    const Tensor y = net.norm(net.conv(affine(bytes, 1 / 255.0F, 0, DType::kBFloat16), 16, 3, 2));
+    if (changes) bytes.fill(9);
+    net.backward(y);
+    return net.results();
+  };
+  const Results expected = train(false);
+  EXPECT_EQ(launches.shared["Elementwise<Affine>"], 0);
+  EXPECT_EQ(train(true), expected);
+}
+
 TEST_F(Deferring, LeavesNoMemoryBehind) {
   const size_t before = get_memory_info(x_.device()).current;
   {
     Net net;
     const Tensor abandoned = c2f(net, x_, true);
+    const Tensor buffer = zeros({2, 7, 23, 32}, DType::kBFloat16);
+    const Tensor unwritten = net.norm(x_, {.residual = channels(buffer, 0, 16), .into = channels(buffer, 16, 32)});
   }
   EXPECT_EQ(get_memory_info(x_.device()).current, before);
 }
@@ -351,7 +437,10 @@ TEST_F(Fusion, GivesTheSameBitsUnderAMemoryLimit) {
     const Block taken = allocator.allocate(room ? stats.limit - stats.in_use - *room : 1);
     reset_memory_stats(device);
     const size_t before = get_memory_info(device).current;
-    for (int i = 0; i < 16; ++i) x = net.norm(c2f(net, x, i % 2 == 0));
+    for (int i = 0; i < 16; ++i) {
+      x = net.norm(c2f(net, x, i % 2 == 0, i % 8 < 2 ? 5 : 3));
+      if (i % 8 == 3) x = basic_block(net, net.norm(net.depthwise(x, 1)), 1, true);
+    }
     net.backward(std::exchange(x, {}));
     const size_t peak = get_memory_info(device).peak - before;
     allocator.deallocate(taken);
@@ -362,7 +451,7 @@ TEST_F(Fusion, GivesTheSameBitsUnderAMemoryLimit) {
   launches = {};
   const auto [expected, peak] = run(std::nullopt);
   const int forward = std::exchange(launches, {}).fused_forward;
-  EXPECT_TRUE(run(peak * 6 / 10).first == expected);
+  EXPECT_TRUE(run(peak * 3 / 4).first == expected);
   EXPECT_GT(launches.fused_forward, forward + 10);
 }
 
@@ -420,6 +509,59 @@ TEST_F(Fusion, CapturingAndResumingGiveTheSameBits) {
   EXPECT_EQ(resumed.values(), eager.values());
 }
 
+// The emulator runs a graph's nodes as far out of their order as its edges allow.
+TEST_F(Fusion, BranchesOfAGraphGiveTheSameBits) {
+  const DeviceScope on(find_device("fused:0"));
+  const auto train = [](bool captures) {
+    seed_weights(0);
+    const std::array<Layers, 3> branches;
+    std::vector<Parameter> parameters;
+    for (const Layers& branch : branches) std::ranges::copy(branch.parameters(), std::back_inserter(parameters));
+    const Tensor x = Net().input(DType::kBFloat16).detach();
+    const Tensor gradient = full({2, 7, 23, 8}, 0.01F, DType::kBFloat16);
+    const std::function<void()> step = [&] {
+      const std::vector<Tensor> results{branches[0](x), branches[1](x), branches[2](x)};
+      (results[0] * results[1] + results[2]).backward(gradient);
+    };
+    Captured<std::function<void()>> captured{step};
+    for (int i = 0; i < 5; ++i) captures ? captured() : step();
+    EXPECT_EQ(captured.stats().graph_replays > 0, captures);
+    Results all;
+    for (const Parameter& each : parameters) {
+      all.push_back((each.value.requires_grad() ? each.value.grad() : each.value).to_vector());
+    }
+    return all;
+  };
+  EXPECT_EQ(train(true), train(false));
+}
+
+TEST_F(Fusion, TuningOverrulesTheFixedRuleBothWays) {
+  const Device device = find_device("contrary:0");
+  const DeviceScope on(device);
+  const auto fuses = [&](const Layer& layer) {
+    const TrainingScope training;
+    const ConvFusion fusion = runtime::conv_fusion(device, shape_of(layer, 1, 20, 60), DType::kBFloat16);
+    return std::pair(fusion.forward, fusion.weight_parts > 0);
+  };
+  const auto is_direct = [] {
+    launches = {};
+    Net net;
+    net.conv(zeros({2, 80, 80, 3}, DType::kBFloat16) + 1.0F, 64, 3, 2).to_vector();
+    return launches.convolutions[0] == 0;
+  };
+  const Layer narrow{24, 24, 3};
+  const Layer wide{400, 16, 1};
+  EXPECT_EQ(fuses(narrow), std::pair(true, true));
+  EXPECT_FALSE(fuses(wide).second);
+  EXPECT_TRUE(is_direct());
+
+  const RunLength length(kStepsThatRepayTuning);
+  EXPECT_EQ(fuses(narrow), std::pair(false, false));
+  EXPECT_TRUE(fuses(wide).second);
+  is_direct();
+  EXPECT_FALSE(is_direct());
+}
+
 TEST_F(Fusion, AWatchHearsOfAGradientOnlyOnceItsPartsAreAdded) {
   const DeviceScope on(find_device("fused:0"));
   Net net;
@@ -474,6 +616,28 @@ TEST_F(Fusion, AKernelThatDiffersFromTheLibraryIsNeverUsed) {
   ASSERT_EQ(warnings.size(), 6U);
   EXPECT_THAT(warnings[0], testing::HasSubstr("forward kernel for a bfloat16 1x1 convolution from 16 to 8 channels"));
   EXPECT_THAT(warnings[4], testing::HasSubstr("too many resources"));
+}
+
+TEST_F(Fusion, ADirectKernelThatDiffersFromTheLibraryIsNeverUsed) {
+  std::vector<std::string> warnings;
+  set_log_sink([&](LogLevel /*level*/, std::string_view text) { warnings.emplace_back(text); });
+  direct_fault = [](const DirectConv& kernel) {
+    if (const auto* halving = std::get_if<Depthwise<2, false>>(&kernel)) halving->images.strips.data[5] ^= 0x4000;
+  };
+  const auto infer = [](const char* device, int stride) {
+    const DeviceScope on(find_device(device));
+    const NoGradScope no_grad;
+    Net net;
+    return net.depthwise(net.input(DType::kFloat16), stride).to_vector();
+  };
+  EXPECT_EQ(infer("faulty:0", 1), infer("fused:0", 1));
+  EXPECT_THAT(warnings, testing::IsEmpty());
+  EXPECT_LT(relative_distance(infer("faulty:0", 2), infer("fused:0", 2)), 0x1p-10);
+  launches = {};
+  infer("faulty:0", 2);
+  EXPECT_EQ(std::pair(launches.direct, launches.convolutions[0]), std::pair(0, 1));
+  EXPECT_THAT(warnings,
+              testing::ElementsAre(testing::HasSubstr("forward kernel for a float16 3x3 convolution of each")));
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "kernels/shared/fused_conv.h"
 #include "runtime/launch.h"
 #include "tests/kernels/cuda/fused/devices.h"
+#include "tests/kernels/cuda/fused/layers.h"
 #include "tests/kernels/cuda/fused/reference.h"
 #include "tests/support/emulated_gpu/emulated_gpu.h"
 #include "tests/support/emulated_gpu/host_grid.h"
@@ -18,34 +19,7 @@
 namespace berth::kernels::cuda {
 namespace {
 
-constexpr Card kA100Card{108, 166912, 167936};
-constexpr Card kRtx3090Card{82, 101376, 102400};
-
-struct Layer {
-  int in;
-  int out;
-  int kernel;
-  int stride = 1;
-  Card card = kH100Card;
-};
-
-// Between them they take every variant, with channels that fill neither a block nor a product.
-constexpr Layer kForwardLayers[] = {
-    {8, 24, 1},   {40, 56, 1},   {24, 72, 1},     {56, 136, 1},   {16, 248, 1},
-    {24, 8, 3},   {40, 24, 3},   {8, 56, 3},      {120, 72, 3},   {24, 72, 3},
-    {120, 56, 3}, {8, 24, 3, 2}, {24, 104, 3, 2}, {56, 40, 3, 2}, {64, 64, 3, 1, kRtx3090Card}};
-constexpr Layer kBackwardLayers[] = {
-    {24, 8, 1},  {88, 88, 1}, {56, 40, 1},  {120, 104, 1}, {72, 72, 1},    {40, 168, 1},    {24, 8, 3},
-    {56, 40, 3}, {24, 72, 3}, {24, 104, 3}, {8, 24, 3, 2}, {56, 56, 3, 2}, {24, 120, 3, 2}, {64, 64, 3, 1, kA100Card}};
-
 constexpr Activation kActivations[] = {Activation::kSilu, Activation::kRelu, Activation::kRelu6, Activation::kNone};
-
-ConvShape shape_of(const Layer& layer, int batch, int height, int width) {
-  const auto axis = [&](int in) {
-    return ConvAxis{in, (in - 1) / layer.stride + 1, layer.kernel, layer.stride, layer.kernel / 2};
-  };
-  return {batch, layer.in, layer.out, 1, axis(height), axis(width)};
-}
 
 double exact_value(Activation activation, double z) {
   if (activation == Activation::kSilu) return z / (1 + std::exp(-z));
@@ -72,10 +46,19 @@ struct Table : HostMatrix {
   double normalized(double x, int64_t col) const { return centered(x, col) * at(kScale, col) + at(kBeta, col); }
 };
 
-// An input whose parts each have memory of their own. With `parts` above one, the second is not normalised.
+// An input whose parts each have memory of their own. With `parts` above one, the second is not normalised. A stem's
+// input is bytes, unless `first_activation` is odd.
 struct Input {
   Input(int64_t pixels, int channels, DType dtype, int parts, int first_activation)
       : table(channels), values(pixels * channels) {
+    if (channels == kStemColours) {
+      const bool is_bytes = first_activation % 2 == 0;
+      const HostMatrix& image = memory.emplace_back(pixels, channels, is_bytes ? DType::kUInt8 : dtype, 0, 1);
+      x = {1, {{channels, image.matrix()}}, 0.3F, -2};
+      values = image.values();
+      for (float& value : values) value = is_bytes ? rounded(value * x.byte_scale + x.byte_shift, dtype) : value;
+      return;
+    }
     const int vectors = channels / kFusedChannels;
     parts = std::min(parts, vectors);
     for (int i = 0; i < parts; ++i) {
@@ -136,7 +119,7 @@ struct Case {
   bool has(int bit) const { return (options >> bit & 1) != 0; }
   int64_t in_pixels() const { return int64_t{shape.batch} * shape.y.in * shape.x.in; }
   int64_t out_pixels() const { return int64_t{shape.batch} * shape.y.out * shape.x.out; }
-  int64_t weights() const { return int64_t{layer.out} * layer.kernel * layer.kernel * layer.in; }
+  int64_t weights() const { return weight_count(shape); }
   Order order() const { return has(0) == has(2) ? Order::kAscending : Order::kDescending; }
   std::string name() const {
     return testing::PrintToString(std::vector{layer.in, layer.out, layer.kernel, layer.stride, shape.batch, shape.y.in,
@@ -193,8 +176,9 @@ int check_forward(const Case& test, float bias_shift = 0) {
 
 int check_backward(const Case& test) {
   SCOPED_TRACE(test.name());
-  const auto [in, out, side, stride, card] = test.layer;
-  const bool finishes = test.has(0);
+  const auto [in, out, side, stride, card, groups] = test.layer;
+  const bool is_stem = in == kStemColours;
+  const bool finishes = test.has(0) && !is_stem;
   const bool normalizes = !test.has(2);
   const bool accumulates = test.has(1);
   const Input input(test.in_pixels(), in, test.dtype, finishes ? 1 : 4, test.options / 2);
@@ -222,7 +206,8 @@ int check_backward(const Case& test) {
     if (finishes) expected.dx[i] *= exact_slope(input.x.parts[0].activation, sums.normalized(raw_x[i], i % in));
   }
 
-  FusedConvBackward kernel{test.shape, input.x, weights.buffer(), {.dy = dy.matrix()}, dx.matrix(), accumulates};
+  FusedConvBackward kernel{test.shape, input.x, weights.buffer(), {.dy = dy.matrix()}, is_stem ? Matrix() : dx.matrix(),
+                           accumulates};
   if (normalizes) {
     kernel.output = {
         y.matrix(), dy.matrix(), table.coefficients(), activation, table.row(Table::kOffset), table.row(Table::kSlope)};
@@ -241,7 +226,7 @@ int check_backward(const Case& test) {
   run(call, test.order());
 
   const std::vector<float> result = dx.values();
-  expect_near("dx", result, expected.dx, step_of(test.dtype), step_of(test.dtype));
+  if (!is_stem) expect_near("dx", result, expected.dx, step_of(test.dtype), step_of(test.dtype));
   std::vector<float> dweights(test.weights());
   for (int64_t i = 0; i < call.grid.blocks * test.weights(); ++i) dweights[i % test.weights()] += parts.floats()[i];
   expect_near("the weights' gradient", dweights, expected.dweights, 1e-5, step_of(test.dtype) / 2);
@@ -308,7 +293,7 @@ TEST_P(FusedCheck, PassesForTheseLayers) {
   for (const DType dtype : dtypes) {
     for (const std::span<const Layer> layers : {std::span<const Layer>(kForwardLayers), {kBackwardLayers}}) {
       for (const Layer& layer : layers)
-        EXPECT_EQ(runtime::conv_fusion(device, shape_of(layer, 1, 8, 8), dtype).check_bytes, 0U);
+        EXPECT_EQ(runtime::conv_fusion(device, shape_of(layer, 1, 8, 8), dtype).check.bytes, 0U);
     }
   }
 }
@@ -332,6 +317,19 @@ TEST(FusedPlan, StaysWithinEveryCardsLimits) {
               << shape.in_channels << " to " << shape.out_channels;
         }
       }
+    }
+  }
+}
+
+TEST(FusedPlan, EveryCardHasRoomForStemsAndMostDepthwiseKernels) {
+  for (const Card& card : {kH100Card, kA100Card, kRtx3090Card}) {
+    for (const FusedPass pass : {FusedPass::kForward, FusedPass::kBackward}) {
+      const auto plans = [&](const Layer& layer) {
+        return plan_fused(pass, shape_of(layer, 2, 37, 50), card).has_value();
+      };
+      EXPECT_TRUE(plans({3, 16, 3, 2}) && plans({3, 80, 3, 2}) && plans({3, 64, 7, 2}) && plans(depthwise(2048, 1)));
+      EXPECT_FALSE(plans(depthwise(2056, 1)) || plans(depthwise(12, 1)) || plans({3, 16, 5, 2}) ||
+                   plans({3, 16, 3, 1}));
     }
   }
 }
