@@ -51,8 +51,12 @@ void assign(const Op& op, const Tensor& x, const Selection& part, const Operand&
   });
 }
 
-// The tensor that `x` was taken from by [], if that is still there.
-Tensor source_of(const Tensor& x) { return x.impl().subscript ? Tensor(x.impl().subscript->source.lock()) : Tensor(); }
+// The tensor that the temporary `x` was taken from by []. Undefined if that is gone, or if a variable holds `x` too, as
+// the write is then meant for that.
+Tensor source_of(const Tensor& x) {
+  const Subscript* const subscript = x.impl().subscript.get();
+  return subscript != nullptr && subscript->result.use_count() == 1 ? Tensor(subscript->source.lock()) : Tensor();
+}
 
 void assign_to_temporary(const Tensor& x, const Operand& values) {
   const Tensor source = source_of(x);
@@ -130,27 +134,23 @@ void compute_in_place(const Op& op, Operator kind, const Tensor& x, const Operan
   compute(x, kernels::Arithmetic{kind}, x, other);
 }
 
-const Tensor& update(Operator kind, const Tensor& x, const Operand& b) {
+void update(Operator kind, const Tensor& x, const Operand& b) {
   const Op op(name_of(kind), x.device());
   check_operand(op, kind, x, b);
   const bool is_followed = is_tracing_ops() || Op::records({x, b.tensor != nullptr ? *b.tensor : x});
-  if (!is_followed && is_floating(x.dtype()) && is_matrix(x)) {
-    compute_in_place(op, kind, x, b);
-    return x;
-  }
+  if (!is_followed && is_floating(x.dtype()) && is_matrix(x)) return compute_in_place(op, kind, x, b);
   refuse_leaf(op, x);
   if (is_followed && is_alone(x)) {
     replace(x, result_of(kind, x, b, false));
   } else {
     assign(op, x, {}, result_of(kind, x, b, true), false);
   }
-  return x;
 }
 
 void update_temporary(Operator kind, const Tensor& x, const Operand& b) {
   const Tensor source = source_of(x);
   const bool is_followed = Op::records({x, b.tensor != nullptr ? *b.tensor : x});
-  if (!source.defined() || (!is_followed && x.impl().subscript->selection.is_view())) return void(update(kind, x, b));
+  if (!source.defined() || (!is_followed && x.impl().subscript->selection.is_view())) return update(kind, x, b);
   check_operand(Op(name_of(kind), x.device()), kind, x, b);
   assign_to_temporary(x, result_of(kind, x, b, true));
 }
@@ -173,14 +173,29 @@ Tensor put(const Tensor& x, const std::vector<TensorIndex>& indices, const Tenso
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-unhandled-self-assignment): copying a tensor onto itself changes nothing.
 void Tensor::operator=(const Tensor& values) && { assign_to_temporary(*this, values); }
 void Tensor::assign_integer(int64_t value) const { assign_to_temporary(*this, value); }
 void Tensor::assign_real(double value) const { assign_to_temporary(*this, value); }
 
-const Tensor& operator+=(const Tensor& x, Operand b) { return update(Operator::kAdd, x, b); }
-const Tensor& operator-=(const Tensor& x, Operand b) { return update(Operator::kSubtract, x, b); }
-const Tensor& operator*=(const Tensor& x, Operand b) { return update(Operator::kMultiply, x, b); }
-const Tensor& operator/=(const Tensor& x, Operand b) { return update(Operator::kDivide, x, b); }
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): a temporary takes the overloads below.
+const Tensor& operator+=(const Tensor& x, Operand b) {
+  update(Operator::kAdd, x, b);
+  return x;
+}
+const Tensor& operator-=(const Tensor& x, Operand b) {
+  update(Operator::kSubtract, x, b);
+  return x;
+}
+const Tensor& operator*=(const Tensor& x, Operand b) {
+  update(Operator::kMultiply, x, b);
+  return x;
+}
+const Tensor& operator/=(const Tensor& x, Operand b) {
+  update(Operator::kDivide, x, b);
+  return x;
+}
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 void operator+=(Tensor&& x, Operand b) { update_temporary(Operator::kAdd, x, b); }
 void operator-=(Tensor&& x, Operand b) { update_temporary(Operator::kSubtract, x, b); }
 void operator*=(Tensor&& x, Operand b) { update_temporary(Operator::kMultiply, x, b); }

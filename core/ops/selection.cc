@@ -147,7 +147,7 @@ Shape Selection::joined_shape(const Shape& arranged) const {
 }
 
 Tensor Selection::read(const Tensor& x) const {
-  const Tensor part = arranged(x);
+  Tensor part = arranged(x);
   if (is_view()) return part;
   return index_select(count_ == 1 ? part : reshape(part, joined_shape(part.shape())), first_, positions_);
 }
@@ -183,10 +183,10 @@ void Selection::write(const Op& op, const Tensor& x, const Tensor& values, bool 
 Tensor Tensor::operator[](const TensorIndex& index) const { return (*this)[std::initializer_list<TensorIndex>{index}]; }
 
 Tensor Tensor::operator[](std::initializer_list<TensorIndex> indices) const {
-  auto subscript = std::make_shared<const Subscript>(Subscript{impl_, {Op("index", device()), *this, indices}});
-  Tensor result = subscript->selection.read(*this);
+  Selection selection(Op("index", device()), *this, indices);
+  Tensor result = selection.read(*this);
   if (result.impl_ == impl_) result = rank() == 0 ? reshape(*this, {}) : slice(*this, 0, 0, shape()[0]);
-  result.impl().subscript = std::move(subscript);
+  result.impl().subscript = std::make_shared<const Subscript>(Subscript{impl_, result.impl_, std::move(selection)});
   return result;
 }
 

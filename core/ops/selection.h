@@ -42,6 +42,7 @@ class Selection {
 // What the result of [] knows of its source.
 struct Subscript {
   std::weak_ptr<TensorImpl> source;
+  std::weak_ptr<TensorImpl> result;  // To count its handles.
   Selection selection;
 };
 

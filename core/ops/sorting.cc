@@ -1,5 +1,7 @@
 #include "kernels/shared/indexing/sorting.h"
 
+#include <utility>
+
 #include "berth/core/ops/reduction.h"
 #include "berth/host/thread_pool.h"
 #include "core/op_trace.h"
@@ -47,7 +49,7 @@ Tensor positions_by_32_bits(const Tensor& x, int64_t count, bool descending, boo
   runtime::launch(device, first);
 
   for (kernels::SortedRuns runs = first.out; runs.count > 1;) {
-    const Tensor held = keys;
+    const Tensor held = std::exchange(keys, {});
     const MergeRuns merge{{held.numel()}, runs, runs_of(runs.span * MergeRuns::kWays)};
     runtime::launch(device, merge);
     runs = merge.out;

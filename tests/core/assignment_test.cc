@@ -27,7 +27,10 @@ TEST(Assignment, EveryHandleAndViewSeesTheChange) {
   Tensor other = x[0];
   other = x[1];
   x.clone().fill(0);
-  EXPECT_THAT(x[0].to_vector(), ElementsAre(7, 15, 17)) << "neither a variable nor a clone writes through";
+  const Tensor copy = x[arange(1)];
+  Tensor{copy} += 1;
+  EXPECT_THAT(copy.to_vector(), ElementsAre(8, 16, 18));
+  EXPECT_THAT(x[0].to_vector(), ElementsAre(7, 15, 17)) << "neither a variable nor a copy writes through";
 }
 
 TEST(Assignment, ALoopThatFillsABufferHasItsGradient) {

@@ -39,7 +39,8 @@ struct ScatterOperands {
     const auto as = [&]<class T>(T /*type*/) { use(static_cast<T*>(target.data), static_cast<const T*>(source.data)); };
     if (target.dtype == DType::kFloat32 || target.dtype == DType::kInt32) return as(uint32_t());
     if (target.dtype == DType::kInt64) return as(uint64_t());
-    target.dtype == DType::kUInt8 ? as(uint8_t()) : as(uint16_t());
+    if (target.dtype == DType::kUInt8) return as(uint8_t());
+    as(uint16_t());
   }
 };
 
