@@ -11,7 +11,7 @@ function(berth_family_sources variable runner extension)
       GridSample=spatial/grid_sample)
   set(batch_norm BatchNorm=norm/batch_norm)
   set(reduction Reduction=reduction/reductions Softmax=reduction/softmax Normalization=norm/normalization
-      Update=optim/update)
+      Update=optim/update Recurrent=recurrent/cells)
   set(image Spatial=spatial/spatial Resample=spatial/resample Compose=vision/compose)
   set(detection Detection=vision/detection_loss Multibox=vision/multibox Nms=vision/nms)
 

@@ -63,7 +63,7 @@ void read_results(ComparedRun& run, std::vector<std::string>& columns) {
       if (column == 0) {
         run.epochs = static_cast<int>(*epoch);
       } else if (column == 1 && name == "time") {
-        run.seconds = *value;
+        run.seconds = value;
       } else {
         run.curves[name][static_cast<int>(*epoch)] = *value;
       }
@@ -137,6 +137,7 @@ std::vector<std::string> differing_options(std::span<const ComparedRun> runs) {
   for (const auto& [name, seen] : values) {
     if (seen.size() > 1 && std::ranges::count(kIgnoredOptions, name) == 0) names.push_back(name);
   }
+  std::ranges::stable_partition(names, [](const std::string& name) { return name == "model"; });
   return names;
 }
 

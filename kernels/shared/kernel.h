@@ -28,7 +28,7 @@ using SharedFamilies =
              struct UpdateKernels, struct SpatialKernels, struct ResampleKernels, struct ComposeKernels,
              struct DetectionKernels, struct MultiboxKernels, struct NmsKernels, struct MathKernels,
              struct IntegerKernels, struct SequenceKernels, struct ScanKernels, struct SortKernels,
-             struct ScatterKernels, struct RearrangeKernels, struct GridSampleKernels>;
+             struct ScatterKernels, struct RearrangeKernels, struct GridSampleKernels, struct RecurrentKernels>;
 // A back end implements these in its own way.
 struct LibraryKernels;
 struct FusedKernels;

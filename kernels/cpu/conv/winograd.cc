@@ -7,6 +7,7 @@
 #include <array>
 #include <numbers>
 
+#include "kernels/cpu/conv/point_products.h"
 #include "kernels/cpu/conv/weight_gradient.h"
 
 namespace berth::kernels::cpu {
@@ -93,10 +94,13 @@ struct Square {
 // The 36 points of one tile or filter, `step` apart.
 Square<> points(float* data, int64_t step) { return {data, 6 * step, step}; }
 
-// Applies a transform along both axes.
-template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), bool kAccumulate = false, DType kFrom,
-          DType kTo>
-[[gnu::noinline]] void transform(Square<kFrom> from, Square<kTo> to) {
+// The squares come as six words, which fit in registers. As structs they would be copied through the stack, and that
+// copy would wait for all of the previous tile's stores.
+template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), bool kAccumulate, DType kFrom, DType kTo>
+[[gnu::noinline]] void transform_square(void* source, int64_t from_row_step, int64_t from_col_step, void* target,
+                                        int64_t to_row_step, int64_t to_col_step) {
+  Square<kFrom> from{source, from_row_step, from_col_step};
+  Square<kTo> to{target, to_row_step, to_col_step};
   Line<kOut> across[kIn];
   BERTH_UNROLL for (size_t i = 0; i < kIn; ++i, from.move(from.row_step)) {
     Line<kIn> row;
@@ -115,6 +119,14 @@ template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), b
   }
 }
 
+// Applies a transform along both axes.
+template <size_t kIn, size_t kOut, Line<kOut> (*kTransform)(const Line<kIn>&), bool kAccumulate = false, DType kFrom,
+          DType kTo>
+BERTH_KERNEL void transform(const Square<kFrom>& from, const Square<kTo>& to) {
+  transform_square<kIn, kOut, kTransform, kAccumulate, kFrom, kTo>(from.data, from.row_step, from.col_step, to.data,
+                                                                   to.row_step, to.col_step);
+}
+
 // Numbers the 4x4 tiles of a batch of outputs. A line is one row of tiles in one image.
 struct Tiles {
   Tiles(int batch, int height, int width)
@@ -128,8 +140,8 @@ struct Tiles {
   // The first line that starts at this tile or after it.
   int64_t line_from(int64_t tile) const { return std::min(divide_up(tile, across), lines); }
   int64_t first_pixel(int64_t line) const { return (line / down * height + line % down * 4) * width; }
-  Region pixels(int64_t first_line, int64_t end_line, int channels) const {
-    return {first_pixel(first_line), first_pixel(end_line) - first_pixel(first_line), 0, channels};
+  Region pixels(int64_t first_line, int64_t end_line, int64_t first_channel, int64_t channels) const {
+    return {first_pixel(first_line), first_pixel(end_line) - first_pixel(first_line), first_channel, channels};
   }
 
   int64_t height;
@@ -159,6 +171,31 @@ class TileReader {
     const int64_t line = tile / tiles_.across;
     if (line != held_) read(line);
     return {patch_ + (tile - line * tiles_.across) * 4 * channels_, row_size(tiles_, channels_), channels_};
+  }
+
+  // The same, but plain float32 pixels are read where they lie, and only a tile at the image's edge is copied.
+  Square<> pixels_in_place(int64_t tile) {
+    const Words& words = images_.words;
+    if (images_.computed != nullptr || words.buffer.dtype != DType::kFloat32 || channels_ % kLanes != 0)
+      return pixels(tile);
+    const int64_t line = tile / tiles_.across;
+    const int64_t top = line % tiles_.down * 4 + y_.lowest;
+    const int64_t left = (tile - line * tiles_.across) * 4 + x_.lowest;
+    float* const image =
+        static_cast<float*>(words.from(images_.row + line / tiles_.down * y_.in * x_.in, images_.col).buffer.data);
+    if (top >= 0 && left >= 0 && top + kSize <= y_.in && left + kSize <= x_.in) {
+      return {image + (top * x_.in + left) * words.pitch, x_.in * words.pitch, words.pitch};
+    }
+    float* to = patch_;
+    for (int64_t y = top; y < top + kSize; ++y) {
+      for (int64_t x = left; x < left + kSize; ++x, to += channels_) {
+        const bool is_inside = y >= 0 && y < y_.in && x >= 0 && x < x_.in;
+        const int64_t at = (y * x_.in + x) * words.pitch;
+        for (int i = 0; i < channels_; i += kLanes)
+          store(to, i, is_inside ? load<Packet>(image, at + i) : Packet(0.0F));
+      }
+    }
+    return {patch_, int64_t{kSize} * channels_, channels_};
   }
 
   // Prefetches the lines that start among these tiles.
@@ -198,7 +235,7 @@ class TileReader {
   int64_t& held_;
 };
 
-Square<> from_channel(Square<> square, int64_t channel) {
+BERTH_KERNEL Square<> from_channel(Square<> square, int64_t channel) {
   square.move(channel);
   return square;
 }
@@ -218,12 +255,14 @@ void spread_input_tiles(TileReader<6>& reader, int channels, int64_t first, int6
 }
 
 template <DType kDType>
-void gather_in_place(Square<> from, Square<kDType> to, bool accumulate) {
+BERTH_KERNEL void gather_in_place(Square<> from, Square<kDType> to, bool accumulate) {
   accumulate ? transform<6, 4, gather_outputs, true>(from, to) : transform<6, 4, gather_outputs>(from, to);
 }
 
-// Writes the pixels of one tile that lie in the image. `bias` is optional, and padded to whole packets.
-void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, Square<> products, const float* bias) {
+// Writes the pixels of one tile that lie in the image, in the channels of `p`, of which the tile is a row. `bias` is
+// optional, and padded to whole packets.
+void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, const PointProducts& p, int64_t row,
+                const float* bias) {
   const int64_t line = tile / tiles.across;
   const int64_t left = (tile - line * tiles.across) * 4;
   const int64_t rows = std::min<int64_t>(tiles.height - line % tiles.down * 4, 4);
@@ -231,9 +270,10 @@ void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, Square<>
   const int64_t pitch = c.out.pitch;
   const int64_t row_step = tiles.width * pitch;
   const bool is_plain = rows == 4 && cols == 4 && bias == nullptr;
-  for (int channel = 0; channel < c.out_channels; channel += kLanes) {
-    const Square<> from = from_channel(products, channel);
-    const Buffer to = advance(c.out.buffer, (tiles.first_pixel(line) + left) * pitch + channel);
+  const int64_t corner = (tiles.first_pixel(line) + left) * pitch;
+  for (int64_t channel = p.first_col; channel < p.end_col; channel += kLanes) {
+    const Square<> from = points(p.tiles + channel * p.max_rows + row * kLanes, p.tile_step);
+    const Buffer to = advance(c.out.buffer, corner + channel);
     const int64_t count = c.out_channels - channel;
     if (is_plain && count >= kLanes && to.dtype == DType::kFloat32) {
       gather_in_place(from, Square<>{to.data, row_step, pitch}, c.accumulate);
@@ -253,6 +293,64 @@ void write_tile(const Correlation& c, const Tiles& tiles, int64_t tile, Square<>
   }
 }
 
+// Fills `weights` as PointProducts reads them. `packed` is scratch memory.
+void spread_all_weights(const Correlation& c, float* packed, float* weights, int64_t step) {
+  const Panels taps = c.panels(c.y.phases[0], c.x.phases[0]);
+  const int64_t depth = c.in_channels;
+  parallel_for(taps.count(), [&](int64_t panel, int /*thread*/) {
+    c.pack_weights(0, c.y.phases[0], c.x.phases[0], panel, packed);
+    const int64_t first_col = taps.first_col(panel);
+    const int64_t width = taps.width(panel);
+    float* from = packed + taps.offset(panel);
+    for (int64_t row = 0; row < depth; ++row) {
+      for (int64_t col = first_col; col < first_col + width; col += kLanes, from += kLanes) {
+        const int64_t start = col - col % kPointPanelCols;
+        const int64_t at =
+            start * depth + row * std::min(kPointPanelCols, whole_packets(taps.cols) - start) + col - start;
+        transform<3, 6, spread_weights>(Square<>{from, 3 * depth * width, depth * width}, points(weights + at, step));
+      }
+    }
+  });
+}
+
+// A task takes a band of tiles, and one of `parts` shares of the panels. It multiplies `block` tiles at a time.
+struct WinogradTasks {
+  WinogradTasks(const Tiles& tiles, int64_t cols, bool in_whole_lines)
+      : panels(divide_up(cols, kPointPanelCols)), unit(in_whole_lines ? tiles.across : 1), units(tiles.count / unit) {
+    // Enough tiles to repay one pass over the transformed weights, and few enough to stay in the second-level cache.
+    constexpr int64_t kMaxBlock = 28;
+    bands = divide_up(units, std::max<int64_t>(kMaxBlock / unit, 1));
+    bands = std::min(round_up(bands, num_threads()), std::max(bands, tiles.lines));
+    // Threads that share a band each read all of its pixels, mostly from another core's cache. So only spare ones do.
+    parts = std::clamp<int64_t>(num_threads() / bands, 1, panels);
+    const int64_t most = divide_up(units, bands) * unit;
+    block = divide_up(most, divide_up(most, kMaxBlock));
+  }
+
+  int64_t first_tile(int64_t band) const { return band * units / bands * unit; }
+  int64_t first_col(int64_t part) const { return part * panels / parts * kPointPanelCols; }
+
+  int64_t panels;
+  int64_t unit;  // Bands are cut at multiples of this many tiles.
+  int64_t units;
+  int64_t bands;
+  int64_t parts;
+  int64_t block;
+};
+
+// Gives the epilogue the pixels of the tiles from `first` to `end`, in the columns of `own`.
+void finish_tiles(const Epilogue& epilogue, const Tiles& tiles, int64_t first, int64_t end, const Region& own) {
+  for (int64_t line = first / tiles.across; line < tiles.line_from(end); ++line) {
+    const Region whole = tiles.pixels(line, line + 1, own.col, own.cols);
+    const int64_t left = 4 * std::max<int64_t>(first - line * tiles.across, 0);
+    const int64_t width = std::min(4 * (end - line * tiles.across), tiles.width) - left;
+    const bool is_whole = width == tiles.width;
+    for (int64_t done = 0; done < whole.rows; done += is_whole ? whole.rows : tiles.width) {
+      epilogue.take(line, {whole.row + done + left, is_whole ? whole.rows : width, own.col, own.cols});
+    }
+  }
+}
+
 }  // namespace
 
 bool winograd_pays(const ConvShape& shape) {
@@ -264,77 +362,62 @@ bool winograd_pays(const ConvShape& shape) {
 
 void correlate_winograd(const Correlation& c, Scratch& scratch) {
   const Tiles tiles(c.batch, c.y.out, c.x.out);
-  const int64_t in_pitch = whole_packets(c.in_channels);
   const int64_t out_pitch = whole_packets(c.out_channels);
-  // Enough tiles to repay one pass over the transformed weights, and few enough to stay in the second-level cache.
-  constexpr int64_t kBlock = 4 * kTileRows;
-  // A task takes whole lines.
-  const int64_t lines = std::clamp<int64_t>(kBlock / tiles.across, 1, divide_up(tiles.lines, num_threads()));
-  const int64_t block = divide_up(lines * tiles.across, divide_up(lines * tiles.across, kBlock + kTileRows));
-  const Panels taps = c.panels(c.y.phases[0], c.x.phases[0]);
-  const Panels panels{c.in_channels, out_pitch};
-  const int64_t weight_step = point_step(panels.size());
-  const int64_t in_step = point_step(block * in_pitch);
-  const int64_t out_step = point_step(block * out_pitch);
+  Epilogue* const epilogue = c.fusion.epilogue;
+  const WinogradTasks tasks(tiles, out_pitch, epilogue != nullptr && epilogue->needs_whole_bands());
+  const int64_t weight_step = point_step(c.in_channels * out_pitch);
+  const int64_t tile_step = point_step(tasks.block * std::max(whole_packets(c.in_channels), out_pitch));
 
-  auto* packed = scratch.take<float>(c.fusion.must_pack() ? taps.size() : 0);
+  auto* packed = scratch.take<float>(c.fusion.must_pack() ? c.panels(c.y.phases[0], c.x.phases[0]).size() : 0);
   auto* weights = c.fusion.take_packed(kPoints * weight_step, scratch);
   auto* bias = scratch.take<float>(out_pitch);
-  auto* in_rows = scratch.take<int64_t>(block);
-  auto* out_rows = scratch.take<int64_t>(block);
-  const auto inputs = scratch.take_per_thread<float>(kPoints * in_step);
-  const auto outputs = scratch.take_per_thread<float>(kPoints * out_step);
+  const auto transformed = scratch.take_per_thread<float>((kPoints + 1) * tile_step);
   const auto patches = scratch.take_per_thread<float>(TileReader<6>::patch_size(tiles, c.in_channels));
   const auto held = scratch.take_per_thread<int64_t>(1);
-  Epilogue* const epilogue = c.fusion.epilogue;
   if (epilogue != nullptr) epilogue->reserve(tiles.lines, scratch);
   if (scratch.measuring()) return;
 
   for (int thread = 0; thread < num_threads(); ++thread) *held[thread] = TileReader<6>::kNoLine;
-  fill_multiples(in_rows, block, in_pitch);
-  fill_multiples(out_rows, block, out_pitch);
   if (c.bias != nullptr) std::fill(std::copy_n(c.bias, c.out_channels, bias), bias + out_pitch, 0.0F);
-  parallel_for(c.fusion.must_pack() ? panels.count() : 0, [&](int64_t panel, int /*thread*/) {
-    c.pack_weights(0, c.y.phases[0], c.x.phases[0], panel, packed);
-    const int64_t size = c.in_channels * panels.width(panel);
-    float* from = packed + taps.offset(panel);
-    float* to = weights + panels.offset(panel);
-    for (int64_t i = 0; i < size; i += kLanes) {
-      transform<3, 6, spread_weights>(Square<>{from + i, 3 * size, size}, points(to + i, weight_step));
-    }
-  });
+  if (c.fusion.must_pack()) spread_all_weights(c, packed, weights, weight_step);
 
-  parallel_for(divide_up(tiles.lines, lines), [&](int64_t task, int thread) {
+  parallel_for(tasks.bands * tasks.parts, [&](int64_t task, int thread) {
     TileReader<6> reader(c.source(), c.in_channels, c.y, c.x, tiles, patches[thread], *held[thread]);
-    const int64_t end_line = std::min((task + 1) * lines, tiles.lines);
-    for (int64_t first = task * lines * tiles.across; first < end_line * tiles.across; first += block) {
-      const int64_t count = std::min(block, end_line * tiles.across - first);
-      spread_input_tiles(reader, c.in_channels, first, count, inputs[thread], in_pitch, in_step);
+    const int64_t begin = tasks.first_tile(task / tasks.parts);
+    const int64_t end = tasks.first_tile(task / tasks.parts + 1);
+    PointProducts p{.points = kPoints,
+                    .max_rows = tasks.block,
+                    .depth = c.in_channels,
+                    .tiles = transformed[thread],
+                    .tile_step = tile_step,
+                    .weights = weights,
+                    .weight_step = weight_step,
+                    .first_col = tasks.first_col(task % tasks.parts),
+                    .end_col = std::min(tasks.first_col(task % tasks.parts + 1), out_pitch)};
+    const Region own{.col = p.first_col, .cols = std::min<int64_t>(p.end_col, c.out_channels) - p.first_col};
+    for (int64_t first = begin; first < end; first += tasks.block) {
+      p.rows = std::min(tasks.block, end - first);
+      for (int64_t row = 0; row < p.rows; ++row) {
+        const Square<> pixels = reader.pixels_in_place(first + row);
+        for (int64_t channel = 0; channel < c.in_channels; channel += kLanes) {
+          transform<6, 6, spread_inputs>(from_channel(pixels, channel),
+                                         points(p.tiles + tile_step + channel * p.max_rows + row * kLanes, tile_step));
+        }
+      }
 
-      Prefetcher prefetcher(kPoints * count * panels.size());
-      const Region written = tiles.pixels(tiles.line_from(first), tiles.line_from(first + count), c.out_channels);
+      Prefetcher prefetcher(kPoints * p.rows * p.depth * (p.end_col - p.first_col));
+      const Region written = tiles.pixels(tiles.line_from(first), tiles.line_from(first + p.rows), own.col, own.cols);
       prefetcher.add(c.out, written);
-      reader.prefetch(first + count, first + count + block, prefetcher);
+      // With one band for each thread, the next lines are another core's.
+      if (tasks.bands > num_threads() || first + p.rows < end) {
+        reader.prefetch(first + p.rows, first + p.rows + tasks.block, prefetcher);
+      }
       if (epilogue != nullptr) epilogue->prefetch(written, prefetcher);
-      for (int point = 0; point < kPoints; ++point) {
-        multiply({.rows = count,
-                  .left = inputs[thread] + point * in_step,
-                  .left_rows = in_rows,
-                  .run_length = c.in_channels,
-                  .right = weights + point * weight_step,
-                  .panels = panels,
-                  .out = {outputs[thread] + point * out_step},
-                  .out_rows = out_rows,
-                  .prefetcher = &prefetcher});
-      }
-      for (int64_t i = 0; i < count; ++i) {
-        write_tile(c, tiles, first + i, points(outputs[thread] + i * out_pitch, out_step),
-                   c.bias != nullptr ? bias : nullptr);
-      }
+      multiply_points(p, prefetcher);
+      for (int64_t row = 0; row < p.rows; ++row)
+        write_tile(c, tiles, first + row, p, row, c.bias != nullptr ? bias : nullptr);
     }
-    for (int64_t line = task * lines; epilogue != nullptr && line < end_line; ++line) {
-      epilogue->take(line, tiles.pixels(line, line + 1, c.out_channels));
-    }
+    if (epilogue != nullptr) finish_tiles(*epilogue, tiles, begin, end, own);
   });
 }
 
