@@ -196,7 +196,9 @@ std::string AttentionCheck::find_fault() {
       visible += static_cast<double>(shape.samples * shape.heads * shape.visible_keys(query));
     }
     const auto dropped = static_cast<double>(std::count(kept.begin(), kept.end(), false));
-    if (std::abs(dropped / visible - in.dropout) > 0.02) {
+    // Five standard deviations are little enough to show a probability that was rounded to sixteenths.
+    const double allowed = 5 * std::sqrt(in.dropout * (1.0 - in.dropout) / visible) + 1e-4;
+    if (std::abs(dropped / visible - in.dropout) > allowed) {
       return fmt::format("it dropped {:.3f} of the weights, not {}", dropped / visible, in.dropout);
     }
     if (dropped > 0 && kept == find_kept(1)) return "it drops the same weights in every call";

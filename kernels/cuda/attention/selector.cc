@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "berth/host/error.h"
 #include "berth/host/log.h"
@@ -63,6 +64,8 @@ bool AttentionSelector::suits(const AttentionCall& call) const {
   if (shape.causal && shape.offset != 0 && (shape.offset != shape.keys - shape.queries || in.dropout > 0)) return false;
   if (generation_ == 9 && call.is_backward && exposes_half_a_tile(shape)) return false;
   if (generation_ == 10 && call.is_backward && call.is_deterministic && in.dropout > 0) return false;
+  // Blackwell's kernels draw four bits for each weight, which would round any other probability.
+  if (generation_ >= 10 && in.dropout * 16 != std::floor(in.dropout * 16)) return false;
   // Generating tokens one by one would need a new plan for each.
   constexpr int64_t kFewestQueries = 16;
   const double scores =

@@ -31,8 +31,8 @@ AttentionCall call_for(const AttentionShape& shape, bool is_backward, float drop
 // GPT-2 small at batch 16.
 constexpr AttentionShape kGpt{16, 12, 12, 1024, 1024, 64, 64, true};
 
-Support support_for(const AttentionShape& shape, bool trains, int generation = 9) {
-  const AttentionBackward operands = call_for(shape, trains).operands;
+Support support_for(const AttentionShape& shape, bool trains, int generation = 9, float dropout = 0) {
+  const AttentionBackward operands = call_for(shape, trains, dropout).operands;
   AttentionSelector selector(generation);
   return trains ? selector.support(operands) : selector.support(operands.forward);
 }
@@ -58,6 +58,12 @@ TEST(AttentionSelection, KeepsHoppersGradientFromAHalfEmptyTileOfKeys) {
   EXPECT_TRUE(support_for(kHalfEmpty, true, 8).takes);
   EXPECT_TRUE(support_for({8, 12, 12, 576, 576, 64, 64, true}, true).takes);
   EXPECT_TRUE(support_for({8, 12, 12, 577, 577, 64, 64}, true).takes);
+}
+
+TEST(AttentionSelection, GivesBlackwellOnlyADropoutThatFourBitsCanDraw) {
+  EXPECT_FALSE(support_for(kGpt, false, 10, 0.05F).takes);
+  EXPECT_TRUE(support_for(kGpt, false, 10, 0.125F).takes);
+  EXPECT_TRUE(support_for(kGpt, false, 9, 0.05F).takes);
 }
 
 class AttentionOnAnH100 : public testing::Test {
