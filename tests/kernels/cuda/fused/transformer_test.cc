@@ -297,6 +297,10 @@ TEST_P(TransformersOnACard, AgreeWithTheCpuInTheFusedKernels) {
       return activation(linear(layer_norm(x[0] + cast(x[0], DType::kBFloat16), x[2]), x[1] * 0.125, x[2] + 4));
     });
   }
+  // cuBLASLt does not say what its ReLU makes of a NaN, and no op may swallow one.
+  const auto of_nan = [](const Tensors& x) { return relu(linear(x[0] * NAN, x[1])); };
+  const auto values = values_and_gradients(gpu, DType::kBFloat16, {{512, 768}, {768, 768}}, of_nan);
+  EXPECT_TRUE(std::isnan(values[0]));
   set_log_sink(outer);
 }
 
