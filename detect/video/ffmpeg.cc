@@ -20,7 +20,7 @@ namespace berth::detect {
 namespace {
 
 constexpr size_t kMaxProblems = 3;
-constexpr size_t kMaxLineBytes = 1000;
+constexpr size_t kMaxLineBytes = 16 << 10;  // A signed URL can take thousands, and the cause comes after it.
 constexpr int kPipeBytes = 1 << 20;
 
 pid_t spawn(std::vector<std::string> words, std::array<int, 4> descriptors, std::string_view name) {

@@ -51,6 +51,16 @@ bool starts_like_video(std::string_view start) {
   return start.starts_with("\x1A\x45\xDF\xA3") || (start.starts_with("RIFF") && brand == "AVI ");
 }
 
+std::string hide_secrets_of_urls(std::string text) {
+  for (size_t at = 0; (at = text.find("://", at)) != std::string::npos;) {
+    const std::string url = text.substr(at, text.find(' ', at) - at);
+    const std::string hidden = without_secrets(url);
+    text.replace(at, url.size(), hidden);
+    at += hidden.size();
+  }
+  return text;
+}
+
 std::optional<VideoInput> url_input(const std::string& text) {
   const size_t end = text.find("://");
   const auto is_alphanumeric = [](unsigned char c) { return std::isalnum(c) != 0; };

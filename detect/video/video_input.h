@@ -24,6 +24,9 @@ bool is_named_like_video(std::string_view path);
 // By the first 12 bytes, for the containers that phones and cameras write.
 bool starts_like_video(std::string_view start);
 
+// With stars for the secrets of each URL in it, as in VideoInput::name.
+std::string hide_secrets_of_urls(std::string text);
+
 // Nothing unless `text` starts as a URL does. Throws FileError for a protocol that Berth does not read.
 std::optional<VideoInput> url_input(const std::string& text);
 

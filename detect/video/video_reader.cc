@@ -197,7 +197,8 @@ class VideoReader::Decoder {
     if (input_.kind == Kind::kPipe && count_ == 0 && contains_any(text, {"partial file"})) {
       return "it has its index at the end, which a pipe cannot seek to. Give it as a file";
     }
-    return text.empty() ? "it has no frames" : text;
+    // The URLs of a playlist's segments inherit its password.
+    return text.empty() ? "it has no frames" : hide_secrets_of_urls(text);
   }
 
   std::nullopt_t finish() {

@@ -295,6 +295,16 @@ TEST_F(Streams, DropFramesOfALiveSourceButNotOfAFileOnAServer) {
   EXPECT_THAT(refused, ElementsAre(::testing::AllOf(HasSubstr("401"), ::testing::Not(HasSubstr("secret")))));
 }
 
+TEST_F(Streams, HideTheSecretsOfEveryUrlInAnError) {
+  const Server refusing("HTTP/1.0 401 Unauthorized\r\n\r\n");
+  const Lines signed_url = run({"http://" + refusing.host() + "/a.mp4?token=secret" + std::string(1500, 'x')});
+  EXPECT_THAT(signed_url, ElementsAre(::testing::AllOf(HasSubstr("401 Un"), ::testing::Not(HasSubstr("secret")))));
+
+  stand_in("echo \"[hls @ 0x1] [error] Cannot load 'http://me:secret@camera/a.ts' or x://a?key=secret\" >&2; exit 1");
+  EXPECT_THAT(run({"http://me:secret@" + refusing.host() + "/live.m3u8"}),
+              ElementsAre(::testing::EndsWith("Cannot load 'http://me:***@camera/a.ts' or x://a?key=***")));
+}
+
 TEST_F(Streams, StopWhileAStreamIsSilent) {
   const Server silent("");
   PredictionStream stream(predictor_, {"tcp://" + silent.host()}, {.should_stop = [&] { return silent.calls > 0; }});
