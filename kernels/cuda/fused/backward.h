@@ -214,7 +214,7 @@ class BackwardThread {
       return load_values<T::kDtype, kCount>(thread_.shared(offset + 2 * channel)).lanes();
     };
     Lanes totals[T::kKernel] = {};
-    for_prepared_tiles<kCount>([&](const Corner& /*tile*/, int stage) {
+    for_prepared_tiles<4>([&](const Corner& /*tile*/, int stage) {
       BERTH_DEVICE_PRAGMA(unroll 2) for (int first = 0; first < T::kTileHeight * kTileWidth; first += 8) {
         const int place = first + pixel_of_lane(lane);
         const int dy = (place / kTileWidth + T::shift_along(tap_y)) * T::kWindowWidth + place % kTileWidth;

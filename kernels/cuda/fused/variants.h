@@ -85,7 +85,7 @@ inline constexpr FusedVariant kForwardVariants[] = {
     {.kind = FusedKind::kDepthwise, .kernel = 3, .stride = 2, .channel_tiles = 4, .resident_blocks = 3},
     {.kind = FusedKind::kStem, .kernel = 3, .stride = 2, .pixel_tiles = 2, .channel_tiles = 2, .resident_blocks = 4},
     {.kind = FusedKind::kStem, .kernel = 3, .stride = 2, .pixel_tiles = 2, .channel_tiles = 4, .resident_blocks = 3},
-    {.kind = FusedKind::kStem, .kernel = 7, .stride = 2, .pixel_tiles = 2, .channel_tiles = 8, .resident_blocks = 2}};
+    {.kind = FusedKind::kStem, .kernel = 7, .stride = 2, .pixel_tiles = 2, .channel_tiles = 4, .channel_warps = 2}};
 
 inline constexpr FusedVariant kBackwardVariants[] = {
     {.kernel = 1, .pixel_tiles = 2, .channel_tiles = 4, .dy_tiles = 1, .max_groups = 2, .resident_blocks = 2},
