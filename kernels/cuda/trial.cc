@@ -63,8 +63,10 @@ Trial::Trial(const OwnLayer& layer, Purpose purpose, const Card& card, const Tri
   weight_parts_ = take(parts, weights_.pitch, DType::kFloat32);
   x_table_ = take(kTableRows, shape.in_channels, DType::kFloat32);
   y_table_ = take(kTableRows, shape.out_channels, DType::kFloat32);
-  // The libraries' workspace, and room for a 16-bit weight gradient.
-  scratch_ = take(1, (checks ? 1 << 20 : 32 << 20) + 2 * weights_.pitch, DType::kUInt8);
+  // The libraries' workspace, and room for a 16-bit weight gradient. For a stem, cuDNN's fast engines also need a copy
+  // of the image with a whole vector for each pixel.
+  const int64_t padded_image = is_stem() ? in_pixels * kVectorBytes : 0;
+  scratch_ = take(1, (checks ? 1 << 20 : 32 << 20) + padded_image + 2 * weights_.pitch, DType::kUInt8);
   if (bench != nullptr) require_scratch(taken_, bench->memory);
 }
 

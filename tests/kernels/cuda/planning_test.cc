@@ -1,6 +1,7 @@
 // cuDNN plans convolutions for a described H100. That shows support and workspace, and neither speed nor results.
 #include <gmock/gmock.h>
 
+#include "kernels/cuda/trial.h"
 #include "tests/kernels/cuda/conv_shapes.h"
 #include "tests/support/emulated_gpu/h100.h"
 
@@ -66,6 +67,21 @@ TEST(H100, HasMoreCandidatesWithoutDeterminism) {
   const PackedConv conv{Direction::kWeightGradient, layer(64, 64, 80, 1), DType::kFloat32};
   EXPECT_GT(plan_for_h100(conv, false).choices().contenders().size(),
             plan_for_h100(conv).choices().contenders().size());
+}
+
+TEST(H100, AStemIsTimedAgainstTheEngineThatWouldRunIt) {
+  if (!cudnn_plans()) GTEST_SKIP() << kCudnnNeedsDriver;
+  const ConvAxis wide = conv_axis(224, 7, 2, 3);
+  for (const ConvShape& shape : {layer(3, 16, 640, 2), ConvShape{128, 3, 64, 1, wide, wide}}) {
+    ConvPlans plans = plan_for_h100({Direction::kWeightGradient, shape, DType::kBFloat16});
+    const size_t workspace = plans.choices().need(plans.choices().ranking()).wanted;
+    const int64_t x = int64_t{shape.batch} * shape.y.in * shape.x.in * shape.in_channels;
+    const int64_t y = int64_t{shape.batch} * shape.y.out * shape.x.out * shape.out_channels;
+    // The image as bytes and in 16 bits, and the result and its gradient.
+    const auto operands = static_cast<size_t>(3 * x + 4 * y);
+    EXPECT_GE(Trial::bytes({OwnPass::kWeightGradient, DType::kBFloat16, shape}, Trial::Purpose::kTiming, Card()),
+              operands + workspace);
+  }
 }
 
 constexpr size_t kMiB = size_t{1} << 20;
