@@ -43,6 +43,25 @@ Files files_under(std::string folder, Findings& findings) {
   return paths_of(files);
 }
 
+// A part of the pattern that has "**" stands for any number of folders, and then for a name unless it is only that.
+bool matches_glob(std::string_view path, std::string_view pattern) {
+  const std::vector<std::string_view> names = split_text(path, "/");
+  // Whether the parts so far can stand for the first i names.
+  std::vector<bool> reached(names.size() + 1);
+  reached[0] = true;
+  for (const std::string_view part : split_text(pattern, "/")) {
+    if (part.find("**") != std::string_view::npos) {
+      std::fill(std::find(reached.begin(), reached.end(), true), reached.end(), true);
+    }
+    if (part == "**") continue;
+    for (size_t i = names.size(); i > 0; --i) {
+      reached[i] = reached[i - 1] && fnmatch(std::string(part).c_str(), std::string(names[i - 1]).c_str(), 0) == 0;
+    }
+    reached[0] = false;
+  }
+  return reached.back();
+}
+
 Files matching_files(const std::string& pattern, Findings& findings) {
   const size_t deep = pattern.find("**");
   if (deep == std::string::npos) {
@@ -50,11 +69,9 @@ Files matching_files(const std::string& pattern, Findings& findings) {
     return {matches.begin(), matches.end()};
   }
   const std::string top(folder_of(std::string_view(pattern).substr(0, pattern.find_first_of("*?["))));
-  // Without FNM_PATHNAME a star crosses folders, and "**/" must also stand for none.
-  std::string flat = top.empty() ? "./" + pattern : pattern;
-  for (size_t at; (at = flat.find("**/")) != std::string::npos;) flat.erase(at + 1, 2);
+  const std::string whole = top.empty() ? "./" + pattern : pattern;
   Files files = files_under(top.empty() ? "." : top, findings);
-  std::erase_if(files, [&](const std::string& file) { return fnmatch(flat.c_str(), file.c_str(), 0) != 0; });
+  std::erase_if(files, [&](const std::string& file) { return !matches_glob(file, whole); });
   return files;
 }
 

@@ -11,6 +11,7 @@
 
 #include "detect/image/codecs.h"
 #include "detect/video/ffmpeg.h"
+#include "host/environment.h"
 #include "host/files.h"
 #include "host/text.h"
 
@@ -43,6 +44,13 @@ std::vector<std::string> input_arguments(const VideoInput& input) {
   std::vector<std::string> words{"-protocol_whitelist", kNetworkProtocols, "-i", input.address};
   // Over UDP, lost packets would smear the frames.
   if (input.address.starts_with("rtsp:")) words.insert(words.begin(), {"-rtsp_flags", "prefer_tcp"});
+  // By default, FFmpeg 5.1 would trust any server with the URL's password.
+  if (input.address.starts_with("https:")) {
+    words.insert(words.begin(), {"-tls_verify", "1"});
+    if (const auto trusted = first_variable({"SSL_CERT_FILE"})) {
+      words.insert(words.begin(), {"-ca_file", std::string(trusted->value)});
+    }
+  }
   // A playlist's frames come seconds' worth at a time, of which all but the last would be dropped.
   if (contains_any(input.address, {".m3u8"})) words.insert(words.begin(), "-re");
   return words;

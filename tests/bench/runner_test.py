@@ -129,7 +129,7 @@ class Verdicts(unittest.TestCase):
         outcomes[memory.TORCH_ALLOCATOR] = passed(
             [{"trace": trace, "ns_per_event": ns, "python_call_ns": 200} for trace, ns in times]
         )
-        _, torch, cuda = memory.rows(outcomes)
+        _, torch, cuda, *_ = memory.rows(outcomes)
         self.expect(torch, MISSED, "1.50x", "`b`")
         self.expect(cuda, MET, "3.00x", "`a`")
 

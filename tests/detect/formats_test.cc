@@ -481,8 +481,9 @@ TEST_F(Formats, AMissingImageTakesNoOtherOfItsName) {
 }
 
 TEST_F(Formats, ListsTheImagesThatMatchAGlob) {
-  for (const char* name : {"a.png", "b.jpg", "day/c.png", "day/night/d.png"}) add_image(name);
-  for (const auto& [pattern, count] : {std::pair("*.png", 1), {"*", 2}, {"**/*.png", 3}, {"day/**", 2}}) {
+  for (const char* name : {"a.png", "b.jpg", "day/c.png", "day/night/d.png", "today/e.jpg"}) add_image(name);
+  for (const auto& [pattern, count] :
+       {std::pair("*.png", 1), {"*", 2}, {"**/*.png", 3}, {"day/**", 2}, {"**/day/*", 1}, {"**.jpg", 2}}) {
     EXPECT_EQ(read_source(at(pattern)).images.size(), count) << pattern;
   }
 }

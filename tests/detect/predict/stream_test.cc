@@ -305,6 +305,12 @@ TEST_F(Streams, HideTheSecretsOfEveryUrlInAnError) {
               ElementsAre(::testing::EndsWith("Cannot load 'http://me:***@camera/a.ts' or x://a?key=***")));
 }
 
+TEST_F(Streams, HaveAServersCertificateChecked) {
+  stand_in("echo \"[error] $*\" >&2; exit 1");
+  const Server server("");
+  EXPECT_THAT(run({"https://" + server.host() + "/a.mp4"}), ElementsAre(HasSubstr("-tls_verify 1")));
+}
+
 TEST_F(Streams, StopWhileAStreamIsSilent) {
   const Server silent("");
   PredictionStream stream(predictor_, {"tcp://" + silent.host()}, {.should_stop = [&] { return silent.calls > 0; }});
