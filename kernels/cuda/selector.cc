@@ -81,7 +81,7 @@ bool Selector::passes_check(const OwnLayer& layer, const TrialBench& bench) {
   if (const auto checked = passed_.find(key_of(small)); checked != passed_.end()) return checked->second;
   std::string fault;
   try {
-    if (!Trial(small, Trial::Purpose::kCheck, runners_.card(), &bench).agrees())
+    if (checks_ && !Trial(small, Trial::Purpose::kCheck, runners_.card(), &bench).agrees())
       fault = "its results differ from theirs";
   } catch (const Error& error) {
     fault = error.what();

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "kernels/cuda/runners.h"
+#include "kernels/cuda/switches.h"
 #include "kernels/cuda/trial.h"
 
 namespace berth::kernels::cuda {
@@ -31,6 +32,7 @@ class Selector {
   bool passes_check(const OwnLayer& layer, const TrialBench& bench);
 
   Runners& runners_;
+  const bool checks_ = read_switches().convolution_checks;
   std::mutex mutex_;
   std::map<PlanKey, bool> passed_;  // By the key of the check's layer.
   PlanCache<PlanChoices> choices_;

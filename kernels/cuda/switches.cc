@@ -19,9 +19,11 @@ Switches read_switches() {
       switches.branches = false;
     } else if (name == "dependent_launch") {
       switches.dependent_launch = false;
+    } else if (name == "convolution_checks") {
+      switches.convolution_checks = false;
     } else if (!name.empty()) {
-      throw InvalidArgument(
-          fmt::format("{} names '{}', expected fusion, branches or dependent_launch", disabled->name, name));
+      throw InvalidArgument(fmt::format(
+          "{} names '{}', expected fusion, branches, dependent_launch or convolution_checks", disabled->name, name));
     }
   }
   return switches;

@@ -12,7 +12,11 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::Not;
 
+// The fake cannot do cuDNN's planning. SSD in bfloat16 needs that only to check Berth's own kernels.
+constexpr const char* kWithoutCudnn = "BERTH_GPU_DISABLE=convolution_checks";
+
 TEST_F(EightCards, TrainingSettlesIntoReplaysAndOnePoolSizeWithOrWithoutALimit) {
+  environment = kWithoutCudnn;
   server->read_byte = 0;
   const std::string data = (folder.path() / "shapes").string();
   start(fmt::format("shapes project='{}' name=shapes imgsz=160 train_images=40 val_images=8", folder.path().string()))
@@ -33,8 +37,8 @@ TEST_F(EightCards, TrainingSettlesIntoReplaysAndOnePoolSizeWithOrWithoutALimit) 
   EXPECT_GE(train(fmt::format("epochs=8 memory_limit={}", limit))["replayed_steps"], 12);
 }
 
-// SSD in bfloat16 needs no cuDNN, whose planning the fake cannot do.
 TEST_F(EightCards, ABenchReplaysItsStepAsAGraphByTheRulesOfCapture) {
+  environment = kWithoutCudnn;
   const std::string output = start("bench model=ssd-mobilenetv2 batch=16 tune=false --json").output();
   EXPECT_THAT(output, AllOf(HasSubstr(R"("graph":true)"), HasSubstr("GPU:"), Not(HasSubstr("warning"))));
 }
