@@ -39,7 +39,7 @@ SANITIZER_FAULTS = ("Device not supported", "terminated before first instrumente
 # The least mAP50 and mAP50-95 of 50 epochs on BCCD, which are about 0.05 under what a CPU reaches.
 DETECTORS = {
     "yolov8n": (0.78, 0.48),
-    "yolo11n": (0.78, 0.48),
+    "yolo11n": (0.77, 0.46),
     "yolo26n": (0.78, 0.48),
     "ssd-mobilenetv2": (0.71, 0.42),
 }

@@ -79,9 +79,11 @@ struct Predictor {
       cli::apply_settings("predict", table, settings);
       wanted.check();
       const Texts loading = loading_settings(settings);
-      loaded = earlier != nullptr && earlier->loaded->suits(loading, wanted)
-                   ? earlier->loaded
-                   : std::make_shared<const LoadedModel>(loading, std::move(given));
+      if (earlier != nullptr && earlier->loaded->suits(loading, wanted)) {
+        loaded = earlier->loaded;
+      } else {
+        loaded = std::make_shared<LoadedModel>(loading, std::move(given));
+      }
       const DeviceScope on(loaded->device);
       options = wanted.stream_options();
     });

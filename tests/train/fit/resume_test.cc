@@ -32,6 +32,7 @@ class FitFolder : public ::testing::Test {
 TEST_F(FitFolder, TensorBoardGetsEachEpochOnceAcrossResumes) {
   const auto expect_losses = [this](const std::vector<Logs>& history) {
     std::vector<std::tuple<int64_t, std::string, float>> expected;
+    expected.reserve(history.size());
     for (const Logs& logs : history) expected.emplace_back(expected.size() + 1, "loss", logs.at("loss"));
     auto found = scalars(run_);
     std::erase_if(found, [](const auto& scalar) { return std::get<1>(scalar) != "loss"; });
