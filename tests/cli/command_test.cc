@@ -224,8 +224,8 @@ TEST_F(Command, PredictPrintsAsItGoesAndTidiesUpAfterCtrlC) {
 }
 
 TEST_F(Command, PredictCountsFramesAsImagesInOneJsonObject) {
-  // NOLINTNEXTLINE(bugprone-command-processor): as a script would.
   const auto shell = [&](const std::string& line) {
+    // NOLINTNEXTLINE(bugprone-command-processor): as a script would.
     return std::system(("cd " + folder_.path().string() + line).c_str());
   };
   if (shell(" && command -v ffmpeg >/dev/null") != 0) GTEST_SKIP() << "FFmpeg is not installed";

@@ -27,7 +27,7 @@ struct Triangle : MapKernel {
     const int64_t on_left = row.border - col;
     L value(0.0F);
     if (upper ? on_left < kWidth<L> : on_left > 0) value = load<L>(x, row.index, col);
-    if (on_left > 0 && on_left < kWidth<L>) {
+    if (on_left > 0 && on_left < kWidth<L>) {  // NOLINT(misc-redundant-expression): only for a single lane.
       const L zero(0.0F);
       value = if_greater(L(static_cast<float>(on_left)), count_from<L>(0), upper ? zero : value, upper ? value : zero);
     }

@@ -280,7 +280,7 @@ TEST_F(Streams, DropFramesOfALiveSourceButNotOfAFileOnAServer) {
   for (int i = 0; i < 2000 && !fs::exists("done"); ++i) poll(nullptr, 0, 5);
   int count = 1;
   for (; std::optional<Prediction> next = live.next(); ++count) {
-    latest = std::move(next);
+    latest.swap(next);
     poll(nullptr, 0, 20);
   }
   EXPECT_LT(count, 20);
