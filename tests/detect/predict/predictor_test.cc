@@ -202,6 +202,7 @@ TEST(FoldedWeights, LeaveTheBundledDetectorsResultsAsTheyAre) {
   Random random(2);
   const Tensor images = uniform({1, 64, 96, 3}, 0, 1, random);
   for (const char* name : {"yolov8n", "yolo26n", "ssd-mobilenetv2"}) {
+    seed_weights(0);  // Otherwise the weights would depend on which tests ran before.
     const auto detector = make_detector(name, 3);
     const DecodedDetections expected = detector->detect(images);
     const FoldedWeights folded;
