@@ -17,6 +17,7 @@ std::FILE* file = nullptr;
 
 template <class Record>
 void write_line(const Record& record, int blocks, int threads, const char* name) {
+  if (record.start == 0 || record.end < record.start) return;  // CUPTI could not time it.
   fmt::print(file, "{}\t{}\t{}\t{}\t{}\t{}\t{:.200}\n", uint64_t{record.start}, uint64_t{record.end},
              uint32_t{record.streamId}, uint32_t{record.correlationId}, blocks, threads, name);
 }
