@@ -126,7 +126,8 @@ class PredictionStream::Impl {
     const VideoInput& video = sources.videos[video_];
     std::optional<Frame> frame;
     try {
-      if (!reader_) reader_.emplace(video, options_.vid_stride, video.is_live && !options_.stream_buffer);
+      if (!reader_)
+        reader_.emplace(video, options_.vid_stride, video.is_live && !video.is_playlist && !options_.stream_buffer);
       if (!reader_->wait(std::chrono::milliseconds(100))) return {};
       frame = reader_->next();
     } catch (const FileError& error) {

@@ -78,6 +78,7 @@ std::optional<VideoInput> url_input(const std::string& text) {
   input.is_image = has_path && is_named_like_image(path) && extension_of(path) != ".gif";
   input.is_live = !has_path || is_among(extension_of(path), ".mjpg .mjpeg .ts .flv .asf .h264 .264 .h265 .265") ||
                   !(is_named_like_video(path) || is_named_like_image(path));
+  input.is_playlist = has_path && extension_of(path) == ".m3u8";
   constexpr size_t kMaxStemBytes = 100;
   input.stem = input.is_live ? "stream" : stem_of(path).substr(0, kMaxStemBytes);
   return input;

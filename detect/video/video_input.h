@@ -12,12 +12,13 @@ struct VideoInput {
   enum class Kind : uint8_t { kFile, kPipe, kCamera, kUrl };
 
   Kind kind = Kind::kFile;
-  std::string address;    // A path or a URL. Empty for a pipe on standard input.
-  std::string name;       // For results and messages. It holds no password.
-  std::string stem;       // For the names of the files of results.
-  bool is_live = false;   // Its frames come at their own pace.
-  bool is_image = false;  // A URL that is named like an image.
-  std::string start;      // The bytes that have been read from a pipe already.
+  std::string address;       // A path or a URL. Empty for a pipe on standard input.
+  std::string name;          // For results and messages. It holds no password.
+  std::string stem;          // For the names of the files of results.
+  bool is_live = false;      // Its frames come at their own pace.
+  bool is_image = false;     // A URL that is named like an image.
+  std::string start;         // The bytes that have been read from a pipe already.
+  bool is_playlist = false;  // Its segments wait on the server, and it may be a finished recording.
 };
 
 bool is_named_like_video(std::string_view path);

@@ -51,8 +51,6 @@ std::vector<std::string> input_arguments(const VideoInput& input) {
       words.insert(words.begin(), {"-ca_file", std::string(trusted->value)});
     }
   }
-  // A playlist's frames come seconds' worth at a time, of which all but the last would be dropped.
-  if (contains_any(input.address, {".m3u8"})) words.insert(words.begin(), "-re");
   return words;
 }
 

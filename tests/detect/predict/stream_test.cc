@@ -295,6 +295,18 @@ TEST_F(Streams, DropFramesOfALiveSourceButNotOfAFileOnAServer) {
   EXPECT_THAT(refused, ElementsAre(::testing::AllOf(HasSubstr("401"), ::testing::Not(HasSubstr("secret")))));
 }
 
+TEST_F(Streams, KeepEveryFrameOfAPlaylist) {
+  ffmpeg("-f lavfi -i color=red:size=32x32:rate=60:duration=1 -c:v mpeg2video part.ts");
+  const Server segment(http_reply(contents_of("part.ts")));
+  const Server playlist(http_reply(fmt::format(
+      "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nhttp://{}/part.ts\n#EXT-X-ENDLIST\n", segment.host())));
+  PredictionStream stream(predictor_, {"http://" + playlist.host() + "/all.m3u8"});
+  int count = 0;
+  // The caller is slower than the video plays.
+  for (; stream.next(); ++count) poll(nullptr, 0, 30);
+  EXPECT_EQ(count, 60);
+}
+
 TEST_F(Streams, HideTheSecretsOfEveryUrlInAnError) {
   const Server refusing("HTTP/1.0 401 Unauthorized\r\n\r\n");
   const Lines signed_url = run({"http://" + refusing.host() + "/a.mp4?token=secret" + std::string(1500, 'x')});
